@@ -1,7 +1,25 @@
 """A convolution in which every filter has its own radius."""
 
-from sdc_fast import reference
+from sdc_fast import reference, schedules
 from sdc_fast.functional import conv2d
+from sdc_fast.nn.convert import convert, revert, summary
+from sdc_fast.nn.mixconv import MixConv2d
+from sdc_fast.nn.sampling import sampling
+from sdc_fast.nn.scheduler import RateScheduler
+from sdc_fast.nn.sdconv import SDConv2d
 from sdc_fast.rings import expected_weight, sample_radius
 
-__all__ = ["conv2d", "expected_weight", "reference", "sample_radius"]
+__all__ = [
+    "MixConv2d",
+    "RateScheduler",
+    "SDConv2d",
+    "conv2d",
+    "convert",
+    "expected_weight",
+    "reference",
+    "revert",
+    "sample_radius",
+    "sampling",
+    "schedules",
+    "summary",
+]

@@ -43,11 +43,11 @@ def conv2d(
     """
     check_operands(input, weight, radius, bias, ring_scale)
     check_name(backend)
-    dilation = _pair("dilation", dilation)
-    stride = _pair("stride", stride)
+    dilation = pair("dilation", dilation)
+    stride = pair("stride", stride)
     if isinstance(padding, str):
         input, padding = pad_by_name(input, padding, weight.shape[2:], stride, dilation)
-    settings = Settings(stride, _pair("padding", padding), dilation, _integer("groups", groups))
+    settings = Settings(stride, pair("padding", padding), dilation, integer("groups", groups))
     scale = None if ring_scale is None else ring_scale.detach().contiguous()
     return convolve(input, weight, widen_radius(radius), bias, scale, settings, backend)
 
@@ -122,16 +122,18 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
-def _integer(name: str, value: int) -> int:
+def integer(name: str, value: int) -> int:
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be made of integers, got {value!r}")
     return operator.index(value)
 
 
-def _pair(name: str, value: int | Sequence[int]) -> Pair:
+def pair(name: str, value: int | Sequence[int]) -> Pair:
     if isinstance(value, int):
         return value, value
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is int and type(value[1]) is int:
+        return value
     values = value if isinstance(value, (tuple, list)) else (value,)
     if not 1 <= len(values) <= 2:
         raise RuntimeError(f"{name} must be one or two integers, got {value!r}")
-    return _integer(name, values[0]), _integer(name, values[-1])
+    return integer(name, values[0]), integer(name, values[-1])

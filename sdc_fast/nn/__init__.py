@@ -1,0 +1,1 @@
+"""Layers, and the tools that put them into a model."""

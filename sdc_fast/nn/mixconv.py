@@ -1,0 +1,124 @@
+"""`MixConv2d`: several depthwise kernel sizes in one launch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sdc_fast import functional
+from sdc_fast.backends import check_name
+from sdc_fast.nn.base import Layer
+from sdc_fast.problem import Settings
+
+
+class MixConv2d(Layer):
+    """A depthwise convolution whose channels are split among kernel sizes (Tan and Le, MixConv, 2019).
+
+    The channels are split evenly and in order, and the first size takes the remainder. ``weight`` has the largest
+    size; a smaller filter is its middle, and the taps around that are not used. Each size k is padded by ``k // 2``.
+
+    Args:
+        kernel_sizes: Odd sizes.
+        backend: As in `sdc_fast.conv2d`.
+
+    Example:
+        >>> layer = MixConv2d(8, kernel_sizes=(3, 5, 7), stride=2)
+        >>> layer.splits, layer(torch.randn(1, 8, 9, 9)).shape
+        ([4, 2, 2], torch.Size([1, 8, 5, 5]))
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_sizes: Sequence[int] = (3, 5, 7),
+        stride: int | Sequence[int] = 1,
+        bias: bool = True,
+        *,
+        backend: str = "auto",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(kernel_sizes, Sequence):
+            raise TypeError(f"kernel_sizes must be a sequence of integers, got {kernel_sizes!r}")
+        self.kernel_sizes = [functional.integer("kernel_sizes", size) for size in kernel_sizes]
+        self.channels = functional.integer("channels", channels)
+        self.stride = functional.pair("stride", stride)
+        self.backend = check_name(backend)
+        if not kernel_sizes or any(size < 1 or size % 2 == 0 for size in kernel_sizes):
+            raise ValueError(f"kernel_sizes must be one or more positive odd integers, got {kernel_sizes!r}")
+        if channels < len(kernel_sizes):
+            raise ValueError(f"channels must be at least {len(kernel_sizes)}, one for each kernel size, got {channels}")
+        if min(self.stride) < 1:
+            raise ValueError(f"stride must be positive, got {stride!r}")
+        share, remainder = divmod(self.channels, len(kernel_sizes))
+        self.splits = [share + remainder] + [share] * (len(kernel_sizes) - 1)
+        largest = max(self.kernel_sizes)
+        self.weight = nn.Parameter(torch.empty(channels, 1, largest, largest, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(channels)) if bias else None)
+        self.reset_parameters()
+        self._derive()
+        self._become_fx_leaf()
+
+    def reset_parameters(self) -> None:
+        """Initialise each filter as `nn.Conv2d` does one of its size: uniformly within 1 / sqrt(taps)."""
+        with torch.no_grad():
+            bounds = self.weight.new_tensor([1 / size for size in self._filter_sizes()])
+            self.weight.zero_()
+            for kernel in self._kernels():
+                kernel.uniform_(-1 / kernel.shape[-1], 1 / kernel.shape[-1])
+            if self.bias is not None:
+                self.bias.uniform_(-1, 1).mul_(bounds)
+
+    def _filter_sizes(self) -> list[int]:
+        return [size for size, count in zip(self.kernel_sizes, self.splits, strict=True) for _ in range(count)]
+
+    def _kernels(self) -> list[Tensor]:
+        """Return the live taps of each size's filters, as views of the weight."""
+        kernels = []
+        for index, filters in enumerate(self.weight.split(self.splits)):
+            size = self.kernel_sizes[index]
+            margin = (filters.shape[-1] - size) // 2
+            kernels.append(filters[:, :, margin : margin + size, margin : margin + size])
+        return kernels
+
+    def _derive(self) -> None:
+        device = self._any_parameter().device
+        if "_derived" not in self.__dict__ or self._derived.device != device:  # A CUDA graph may hold the address.
+            with torch.inference_mode(False):
+                self._derived: Tensor = self._radius(device)
+
+    def _radius(self, device: torch.device) -> Tensor:
+        return torch.tensor([size // 2 for size in self._filter_sizes()], device=device)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting() or torch.jit.is_tracing():
+            return self._size_by_size(input)
+        return self._size_by_size(input) if torch.compiler.is_exporting() else self._fused(input)
+
+    @torch.jit.unused
+    def _fused(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        radius = self._derived if self._derived.device == weight.device else self._radius(weight.device)
+        padding = weight.shape[-1] // 2
+        settings = Settings(self.stride, (padding, padding), (1, 1), self.channels)
+        return functional.convolve(input, weight, radius, self.bias, None, settings, self.backend)
+
+    def _size_by_size(self, input: Tensor) -> Tensor:
+        """Run one standard convolution a size, for runtimes that do not have this package."""
+        inputs, outputs = input.split(self.splits, -3), []
+        for index, kernel in enumerate(self._kernels()):
+            bias = self.bias
+            if bias is not None:
+                bias = bias.split(self.splits)[index]
+            padding = self.kernel_sizes[index] // 2
+            outputs.append(F.conv2d(inputs[index], kernel, bias, self.stride, padding, 1, self.splits[index]))
+        return torch.cat(outputs, -3)
+
+    def extra_repr(self) -> str:
+        text = f"{self.channels}, kernel_sizes={tuple(self.kernel_sizes)}, stride={self.stride}"
+        return text + ", bias=False" * (self.bias is None) + f", backend={self.backend!r}" * (self.backend != "auto")
