@@ -3,6 +3,7 @@
 from sdc_fast import reference, schedules
 from sdc_fast.functional import conv2d
 from sdc_fast.nn.convert import convert, revert, summary
+from sdc_fast.nn.expectation import expected_activation
 from sdc_fast.nn.mixconv import MixConv2d
 from sdc_fast.nn.sampling import sampling
 from sdc_fast.nn.scheduler import RateScheduler
@@ -15,6 +16,7 @@ __all__ = [
     "SDConv2d",
     "conv2d",
     "convert",
+    "expected_activation",
     "expected_weight",
     "reference",
     "revert",
