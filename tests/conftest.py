@@ -1,9 +1,9 @@
-"""Markers and settings for the whole suite."""
+"""Markers and fixtures for the whole suite."""
 
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.harness")
+from tests import harness
 
 
 def pytest_addoption(parser):
@@ -28,3 +28,45 @@ def private_store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SDC_FAST_CACHE", str(tmp_path_factory.mktemp("store")))
         yield
+
+
+@pytest.fixture(params=harness.BACKENDS)
+def backend(request):
+    """Each backend's name, and "auto"."""
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """The device on which the backend runs, with its rig set up for the length of the test."""
+    with harness.rig(backend) as device, harness.precision(tf32=False):
+        yield device
+
+
+@pytest.fixture
+def require(backend, device):
+    """Skip a case that the backend refuses, and fail if it has no right to."""
+
+    def require(case):
+        if reason := harness.allowed_refusal(backend, case, device):
+            pytest.skip(reason)
+
+    return require
+
+
+@pytest.fixture
+def check(backend, device, require):
+    """`harness.check` for this backend."""
+
+    def check(case):
+        require(case)
+        return harness.check(backend, case, device=device)
+
+    return check
+
+
+@pytest.fixture
+def full_size(backend, request):
+    """Keep a large case off an interpreter or emulator."""
+    if harness.simulated(backend) and not request.config.getoption("--exhaustive"):
+        pytest.skip("too large to simulate without --exhaustive")

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 import sdc_fast
-from sdc_fast.backends import registry
+from sdc_fast.backends import registry, select
 from sdc_fast.backends.protocol import Pass
 from sdc_fast.problem import Settings, describe, looks_channels_last
 from sdc_fast.rings import outer_ring, scale_dtype, tap_rings
@@ -28,6 +28,12 @@ TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, to
 TF32_TOLERANCE = 2e-3
 DTYPES = tuple(TOLERANCES)
 LAYOUTS = ("contiguous", "channels_last", "channel_slice", "transposed", "offset", "offset_channels_last", "strided")
+# Every backend must take float32 with one radius a filter. These promise more, and may refuse only the rest.
+PROMISED_DTYPES = {"triton": DTYPES, "cpu": DTYPES[1:], "masked": DTYPES, "auto": DTYPES}
+PROMISED_RADII = {
+    **dict.fromkeys(("triton", "cpu"), ("filter", "sample", "connection")),
+    **dict.fromkeys(("masked", "auto"), ("filter", "sample", "connection", "both")),
+}
 RESULTS = ("output", "input gradient", "weight gradient", "bias gradient")
 
 
@@ -105,9 +111,14 @@ def pair(value):
     return (value, value) if isinstance(value, int) else tuple(value)
 
 
+@contextlib.contextmanager
 def rig(backend):
-    """Return the context that yields the device on which the backend's own kernels run here."""
-    return _rig_module(backend).rig()
+    """Yield the device on which the backend's own kernels run here."""
+    try:
+        with _rig_module(backend).rig() as device:
+            yield device
+    finally:
+        select.cache_clear()  # What a backend accepts inside its rig, it may refuse outside.
 
 
 def simulated(backend):
@@ -192,6 +203,20 @@ def problem_of(case, device="cpu"):
 def refusal(backend, case, device):
     """Say why the backend declines the case. Call it inside the backend's rig."""
     return None if backend == "auto" else registry.load(backend).refusal(problem_of(case, device))
+
+
+def allowed_refusal(backend, case, device):
+    """`refusal`, but it is a failure to refuse what the backend promises to take."""
+    reason = refusal(backend, case, device)
+    dtypes, radii = PROMISED_DTYPES.get(backend, (torch.float32,)), PROMISED_RADII.get(backend, ("filter",))
+    assert reason is None or case.dtype not in dtypes or case.per not in radii, f"{backend} refuses {case}: {reason}"
+    return reason
+
+
+def acceptable(backend, case, device):
+    """Return the case, or the nearest one that the backend takes."""
+    nearest = (case, case.but(per="filter"), case.but(dtype=torch.float32), case.but(per="filter", dtype=torch.float32))
+    return next(near for near in nearest if allowed_refusal(backend, near, device) is None)
 
 
 def _differentiate(convolve, case, tensors, **keywords):

@@ -1,0 +1,31 @@
+"""Seeded random problems: shapes, layouts, dtypes and radii together."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from tests import harness
+
+
+@pytest.mark.parametrize("three_dimensional", [False, True], ids=["radius per filter", "3-D radius"])
+def test_random_problems_match_the_reference(backend, device, require, three_dimensional):
+    small = harness.simulated(backend)
+    require(harness.Case(per="sample" if three_dimensional else "filter"))
+
+    @settings(
+        max_examples=(5 if small else 50) * (1 if three_dimensional else 2),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate] if small else [Phase.generate, Phase.shrink],
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    @given(
+        rng=st.randoms(use_true_random=True),
+        per=st.sampled_from(["sample", "connection", "both"] if three_dimensional else ["filter"]),
+    )
+    def holds(rng, per):
+        case = harness.random_case(rng, small, per=per)
+        harness.check(backend, harness.acceptable(backend, case, device), device=device)
+
+    holds()
