@@ -1,0 +1,127 @@
+"""Fine-tune a pretrained ResNet-18 with Structured DropConnect, recalibrate its BatchNorm, and export it to ONNX."""
+
+import argparse
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
+from torchvision.transforms.functional import normalize
+from tqdm import tqdm
+
+import sdc_fast
+from examples.cifar10 import ExampleError, cli
+from examples.cifar10.data import Data, load, shuffled
+from examples.cifar10.store import Record, Study
+from examples.cifar10.train import evaluate, machine
+
+MODEL = "resnet18.a1_in1k"
+RESOLUTION = 64
+BATCH_SIZE = 32
+LEARNING_RATE = 1e-3
+RECALIBRATION_BATCHES = 16
+PLANS = ("none", "constant", "ramped")
+
+
+def prepare(images: Tensor) -> Tensor:
+    x = normalize(images.permute(0, 3, 1, 2) / 255, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+    return F.interpolate(x, RESOLUTION, mode="bilinear")
+
+
+def regularise(model: nn.Module, plan: str, rate: float, steps: int) -> list[Any]:
+    """Convert the model, which leaves its evaluation as it was, and return the schedulers to step."""
+    if plan == "constant":
+        sdc_fast.convert(model, rate)
+    if plan == "ramped":
+        sdc_fast.convert(model, rate, include=["layer[34].*.conv?"])
+        return [sdc_fast.RateScheduler(model, sdc_fast.schedules.linear(steps))]
+    return []
+
+
+def finetune(plan: str, seed: int, rate: float, epochs: int, data: Data) -> tuple[nn.Module, Record]:
+    """Return the tuned, recalibrated model, with plain convolutions again, and its scores."""
+    start, device = time.perf_counter(), data.train.labels.device
+    torch.manual_seed(seed)
+    model = timm.create_model(MODEL, pretrained=True, num_classes=data.classes).eval()
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    steps = epochs * (len(data.train.labels) // BATCH_SIZE)
+
+    probe = prepare(data.test.images[:8])
+    with torch.no_grad():
+        pretrained = model(probe)
+        schedulers = regularise(model, plan, rate, steps)
+        torch.testing.assert_close(model(probe), pretrained)
+
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+    schedulers.append(torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, total_steps=steps))
+    batches = (
+        batch for epoch in range(epochs) for batch in shuffled(data.train, BATCH_SIZE, True, seed * epochs + epoch)
+    )
+    model.train()
+    for images, labels in tqdm(batches, f"{plan}-seed{seed}", steps, unit="step", mininterval=1):
+        optimizer.zero_grad()
+        F.cross_entropy(model(prepare(images)), labels).backward()
+        optimizer.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    tuned = evaluate(model.eval(), data.test, prepare)
+
+    # BatchNorm's statistics hold the variance of the draw, which evaluation does not have.
+    calibration = itertools.islice(shuffled(data.train, BATCH_SIZE, False, seed), RECALIBRATION_BATCHES)
+    with sdc_fast.sampling(model, False):
+        update_bn((prepare(batch.images) for batch in calibration), model)
+    sdc_fast.revert(model)
+    recalibrated = evaluate(model, data.test, prepare)
+
+    print(f"{plan}-seed{seed}: test accuracy {tuned['accuracy']:.2%}, {recalibrated['accuracy']:.2%} after update_bn")
+    scores = {"test": tuned, "recalibrated": recalibrated, "seconds": round(time.perf_counter() - start, 2)}
+    return model, {"variant": plan, "seed": seed, **scores, "machine": machine(device)}
+
+
+def export(model: nn.Module, path: Path) -> None:
+    """Write a model that needs neither this package nor PyTorch. It takes batches as `prepare` makes them."""
+    example = (torch.zeros(2, 3, RESOLUTION, RESOLUTION),)
+    torch.onnx.export(model.cpu(), example, path, dynamic_shapes=({0: "batch"},), external_data=False, verbose=False)
+    print(f"Wrote {path}")
+
+
+def _run(options: argparse.Namespace) -> None:
+    if not 0 <= options.rate < 1:
+        raise ExampleError(f"--rate must be at least 0 and below 1, got {options.rate}")
+    device = cli.choose_device(options.device)
+    data = load(options.data, options.train_size, options.test_size, device)
+    recipe = {"model": MODEL, "resolution": RESOLUTION, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE}
+    settings = {"recipe": {**recipe, "epochs": options.epochs, "rate": options.rate}, "data": data.copy}
+    study = Study.join(options.out, {"experiment": "finetune", **settings, "device": device.type})
+    if options.compare is None:
+        model, result = finetune("ramped", 0, options.rate, options.epochs, data)
+        study.save_result(result)
+        export(model, options.out / "model.onnx")
+        return
+    for seed, plan in itertools.product(range(options.compare), PLANS):
+        with study.claim(plan, seed) as claimed:
+            if claimed:
+                study.save_result(finetune(plan, seed, options.rate, options.epochs, data)[1])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m examples.finetune", description=__doc__)
+    cli.add_data_options(parser)
+    parser.add_argument("--compare", type=cli.at_least(1), metavar="SEEDS", help=f"score {', '.join(PLANS)}; no export")
+    parser.add_argument("--rate", type=float, default=0.1)
+    parser.add_argument("--epochs", type=cli.at_least(1), default=1)
+    parser.add_argument("--train-size", type=cli.at_least(BATCH_SIZE), default=1920)
+    parser.add_argument("--test-size", type=cli.at_least(1), default=1000)
+    parser.add_argument("--out", type=Path, default=Path("runs", "finetune"))
+    cli.run(_run, parser.parse_args(arguments))
+
+
+if __name__ == "__main__":
+    main()
