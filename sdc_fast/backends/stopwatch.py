@@ -1,0 +1,56 @@
+"""Times a call on the current GPU stream: the host's time to launch it and the device's time to run it, apart."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+
+# A round repeats a short call up to this often and for about this long, which swamps the events' resolution.
+MAX_REPEATS = 8
+ROUND_SECONDS = 2e-3
+# The best of a few rounds sheds interruptions. A call that alone takes longer than SLOW_SECONDS needs only one.
+ROUNDS = 3
+SLOW_SECONDS = 0.02
+# Above any card's clock, so that the stall outlasts the launches behind it.
+STALL_CYCLES_PER_SECOND = 4e9
+
+
+class Timing(NamedTuple):
+    """Seconds a call."""
+
+    host: float
+    device: float
+
+    @property
+    def eager(self) -> float:
+        """Launching overlaps with running, so the slower of the two sets the pace."""
+        return max(self.host, self.device)
+
+
+def measure(call: Callable[[], object]) -> Timing:
+    stream = torch.cuda.current_stream()
+    call()  # Compiles, loads and fills the allocator.
+    stream.synchronize()
+    began = perf_counter()
+    call()
+    launching = perf_counter() - began
+    stream.synchronize()
+    whole = perf_counter() - began
+    repeats = max(1, min(MAX_REPEATS, int(ROUND_SECONDS / whole)))
+    rounds = [_round(call, repeats, launching) for _ in range(ROUNDS if whole < SLOW_SECONDS else 1)]
+    return Timing(min(each.host for each in rounds), min(each.device for each in rounds))
+
+
+def _round(call: Callable[[], object], repeats: int, launching: float) -> Timing:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # With the stream stalled the launches queue up, and the events then see no gaps left by a slow host.
+    torch.cuda._sleep(int(launching * repeats * STALL_CYCLES_PER_SECOND))
+    start.record()
+    began = perf_counter()
+    for _ in range(repeats):
+        call()
+    host = perf_counter() - began
+    end.record()
+    end.synchronize()
+    return Timing(host / repeats, start.elapsed_time(end) * 1e-3 / repeats)

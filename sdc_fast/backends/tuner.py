@@ -1,0 +1,138 @@
+"""The choice on a GPU: when a contest is held, what it is held on, and how its result is remembered."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdc_fast.backends import registry, store
+from sdc_fast.backends.contest import GRADIENTS, Contest, Decision, Passes
+from sdc_fast.backends.plan import Choice, Plan
+from sdc_fast.backends.protocol import Gradients, Needs, Pass
+from sdc_fast.problem import Problem
+from sdc_fast.rings import sample_radius
+
+FORWARD = (Pass.FORWARD,)
+
+
+class Call(NamedTuple):
+    """The operands on which candidates are tried."""
+
+    x: Tensor
+    w: Tensor
+    radius: Tensor
+    scale: Tensor | None
+    bias: Tensor | None = None
+    dy: Tensor | None = None
+    needs_bias: bool = False
+
+
+class Tuner:
+    """A `Runner` for one problem, which decides each pass at its first call.
+
+    ``names`` are the backends that take the problem, in the order that the rule for determinism prefers them.
+    """
+
+    def __init__(self, problem: Problem, names: Sequence[str]) -> None:
+        self._problem, self._names = problem, names
+        # Where nothing may be tried, masked is the one backend that needs no compiler.
+        self._untried = Plan.of("masked" if "masked" in names else names[0])
+        self._decisions: dict[tuple[Passes, tuple[bool, ...]], Decision] = {}
+
+    def forward(
+        self, problem: Problem, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
+    ) -> Tensor:
+        decision = self.decide(FORWARD, lambda: Call(x, w, radius, scale, bias))
+        return _current_plan(decision).forward(problem, x, w, radius, bias, scale)
+
+    def backward(
+        self, problem: Problem, dy: Tensor, x: Tensor, w: Tensor, radius: Tensor, scale: Tensor | None, needs: Needs
+    ) -> Gradients:
+        passes = GRADIENTS[0 if needs[0] else 1 : 2 if needs[1] else 1]
+        plan = self._untried
+        if passes:
+            plan = _current_plan(self.decide(passes, lambda: Call(x, w, radius, scale, None, dy, needs[2])))
+        return plan.backward(problem, dy, x, w, radius, scale, needs)
+
+    def decide(self, passes: Passes, call: Callable[[], Call]) -> Decision:
+        """Return the decision for these passes under torch's present flags, making it if need be."""
+        flags = _flags()
+        decision = self._decisions.get((passes, flags))
+        if decision is not None:
+            return decision
+        deterministic = flags[0]
+        with torch.cuda.device(self._problem.device), torch.no_grad():
+            key = self._key(passes, flags)
+            stored = None if deterministic else _read(key)
+            if torch.cuda.is_current_stream_capturing():  # A trial would become part of the graph.
+                return stored or Decision(self._untried, self._untried, "the rule for capture with no warm-up")
+            run = functools.partial(self._try, self._at_tuning_rate(call()))
+            contest = Contest(self._problem, self._names, run)
+            if deterministic:
+                decision = contest.by_rule(passes, "the rule under determinism")
+            elif stored is not None and contest.confirms(stored, passes):
+                decision = stored
+            else:
+                decision = contest.by_time(passes)
+                if contest.lasting:
+                    store.write(key, json.dumps(decision).encode())
+        self._decisions[passes, flags] = decision
+        return decision
+
+    def _at_tuning_rate(self, call: Call) -> Call:
+        """A scheduled layer's first radii are all full, which says little about the rest of its training."""
+        problem = self._problem
+        if problem.tuning_rate is None:
+            return call
+        generator = torch.Generator("cpu").manual_seed(0)
+        radius = sample_radius(call.radius.shape, problem.kernel_size, problem.tuning_rate, generator=generator)
+        return call._replace(radius=(radius + problem.radius_offset).to(problem.device))
+
+    def _try(self, call: Call, plan: Plan, passes: Passes) -> object:
+        x, w, radius, scale, bias, dy, needs_bias = call
+        if dy is None:
+            return plan.forward(self._problem, x, w, radius, bias, scale)
+        needs_weight = Pass.WEIGHT_GRADIENT in passes
+        needs = (Pass.INPUT_GRADIENT in passes, needs_weight, needs_weight and needs_bias)
+        return plan.backward(self._problem, dy, x, w, radius, scale, needs)
+
+    def _key(self, passes: Passes, flags: tuple[bool, ...]) -> str:
+        """Name everything that a timing depends on. Cards of one model share their entries."""
+        problem = self._problem
+        entrants = [(name, registry.load(name).variants(problem, which)) for name in self._names for which in passes]
+        card = problem._asdict() | {"device": torch.cuda.get_device_name(problem.device)}
+        versions = (torch.__version__, torch.backends.cudnn.version(), _source_digest())
+        return repr(("choice", card, passes, flags, entrants, versions))
+
+
+def _flags() -> tuple[bool, ...]:
+    """The flags that change which plan is right or fastest. Determinism comes first."""
+    cudnn = torch.backends.cudnn
+    deterministic = torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
+    return deterministic, cudnn.enabled, cudnn.benchmark, cudnn.conv.fp32_precision == "tf32"
+
+
+def _current_plan(decision: Decision) -> Plan:
+    differ = decision.eager != decision.replayed
+    return decision.replayed if differ and torch.cuda.is_current_stream_capturing() else decision.eager
+
+
+def _read(key: str) -> Decision | None:
+    data = store.read(key)
+    if data is None:
+        return None
+    *plans, reason, notes = json.loads(data)
+    eager, replayed = (Plan(*(Choice(*choice) for choice in plan)) for plan in plans)
+    return Decision(eager, replayed, f"{reason}, read from the cache", tuple(map(tuple, notes)))
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Identify the backends' code, this file's format included: a change to any of it makes old timings stale."""
+    sources = (path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
