@@ -1,6 +1,7 @@
 """A convolution in which every filter has its own radius."""
 
 from sdc_fast import reference, schedules
+from sdc_fast.backends import explain
 from sdc_fast.functional import conv2d
 from sdc_fast.nn.convert import convert, revert, summary
 from sdc_fast.nn.expectation import expected_activation
@@ -18,6 +19,7 @@ __all__ = [
     "convert",
     "expected_activation",
     "expected_weight",
+    "explain",
     "reference",
     "revert",
     "sample_radius",

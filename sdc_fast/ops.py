@@ -17,9 +17,13 @@ def convolve(
     problem: Problem, backend: str, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
 ) -> Tensor:
     """Put the forward operator into the graph."""
-    # An operator's arguments are flat, so the settings travel as one list of integers.
-    packed = [*problem.stride, *problem.padding, *problem.dilation, problem.groups, problem.radius_offset]
-    return forward_op(x, w, bias, radius, scale, packed, problem.tuning_rate, problem.channels_last, backend)
+    return forward_op(x, w, bias, radius, scale, *pack(problem), backend)
+
+
+def pack(problem: Problem) -> tuple[list[int], float | None, bool]:
+    """Flatten what the operands' shapes do not say, since an operator takes no nested arguments."""
+    integers = [*problem.stride, *problem.padding, *problem.dilation, problem.groups, problem.radius_offset]
+    return integers, problem.tuning_rate, problem.channels_last
 
 
 def _unpack(

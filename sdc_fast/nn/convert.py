@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
+from sdc_fast.arguments import pair
 from sdc_fast.backends import check_name
-from sdc_fast.functional import pair
 from sdc_fast.nn.mixconv import MixConv2d
 from sdc_fast.nn.sdconv import SDConv2d, check_factor, check_per
 from sdc_fast.rings import check_rate
@@ -137,7 +137,7 @@ def _choose(model: nn.Module, include: Include) -> dict[nn.Conv2d, str]:
             for name, layer in named
             if isinstance(layer, (SDConv2d, LazyModuleMixin)) or _reason_to_skip(layer) is None
         }
-    if callable(include):
+    if callable(include) and not isinstance(include, type):
         return {layer: name for name, layer in named if include(name, layer)}
     patterns = list(include) if isinstance(include, Iterable) and not isinstance(include, str) else [include]
     if not all(isinstance(pattern, str) for pattern in patterns):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdc_fast import functional
+from sdc_fast.arguments import integer, pair
 from sdc_fast.backends import check_name
 from sdc_fast.nn.base import Layer
 from sdc_fast.problem import Settings
@@ -45,9 +46,9 @@ class MixConv2d(Layer):
         super().__init__()
         if not isinstance(kernel_sizes, Sequence):
             raise TypeError(f"kernel_sizes must be a sequence of integers, got {kernel_sizes!r}")
-        self.kernel_sizes = [functional.integer("kernel_sizes", size) for size in kernel_sizes]
-        self.channels = functional.integer("channels", channels)
-        self.stride = functional.pair("stride", stride)
+        self.kernel_sizes = [integer("kernel_sizes", size) for size in kernel_sizes]
+        self.channels = integer("channels", channels)
+        self.stride = pair("stride", stride)
         self.backend = check_name(backend)
         if not kernel_sizes or any(size < 1 or size % 2 == 0 for size in kernel_sizes):
             raise ValueError(f"kernel_sizes must be one or more positive odd integers, got {kernel_sizes!r}")

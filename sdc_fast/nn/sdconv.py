@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdc_fast import autograd, functional
+from sdc_fast.arguments import pad_by_name, pair
 from sdc_fast.backends import check_name
 from sdc_fast.nn.base import Layer
 from sdc_fast.nn.odds import Odds, OddsKeeper, make_odds
@@ -120,8 +121,7 @@ class SDConv2d(Layer, nn.Conv2d):
         self._backend = check_name(backend)
 
     def _set_factor(self, factor: float) -> None:
-        if factor != self._factor:
-            self._factor = factor
+        self._factor = factor
         self._derive()
 
     def _derive(self) -> None:
@@ -159,13 +159,13 @@ class SDConv2d(Layer, nn.Conv2d):
 
     def _pad(self, input: Tensor, weight: Tensor) -> tuple[Tensor, Settings]:
         """Apply the padding that kernels cannot. Settings are read at each call, since model surgery edits them."""
-        stride, dilation = functional.pair("stride", self.stride), functional.pair("dilation", self.dilation)
+        stride, dilation = pair("stride", self.stride), pair("dilation", self.dilation)
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), (0, 0)
         elif isinstance(self.padding, str):
-            input, padding = functional.pad_by_name(input, self.padding, weight.shape[2:], stride, dilation)
+            input, padding = pad_by_name(input, self.padding, weight.shape[2:], stride, dilation)
         else:
-            padding = functional.pair("padding", self.padding)
+            padding = pair("padding", self.padding)
         tuning_rate = self._tuning_rate if weight.is_cuda else None
         return input, Settings(stride, padding, dilation, self.groups, 1, tuning_rate)
 

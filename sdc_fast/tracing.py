@@ -1,0 +1,64 @@
+"""What `torch.compile` puts into its graph. Import it only while compiling: it loads the compiler."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from sdc_fast import backends, ops
+from sdc_fast.backends import masked
+from sdc_fast.problem import Problem
+
+# Stand-ins for a dynamic batch size and a dynamic side of the output. They decide speed only, never results.
+BATCHES = (2, 32, 512)
+SIDES = (7, 56, 448)
+
+
+def convolve(
+    problem: Problem, backend: str, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
+) -> Tensor:
+    """Trace plain operations, which the compiler can fuse, if no kernel of ours would run; else one operator."""
+    if backend == "masked" or (backend == "auto" and _always_masked(*[_known(field) for field in problem])):
+        return masked.forward(problem, x, w, radius, bias, scale)
+    return ops.convolve(problem, backend, x, w, radius, bias, scale)
+
+
+def _known(field: Any) -> Any:
+    """Return a problem's field as a constant, with None for each dynamic number."""
+    if isinstance(field, tuple):
+        return _known(field[0]), _known(field[1])
+    if isinstance(field, bool) or not isinstance(field, (int, float)):
+        return field
+    if not has_static_value(field):
+        return None
+    return int(field) if isinstance(field, int) else float(field)
+
+
+@torch.compiler.assume_constant_result
+def _always_masked(*fields: Any) -> bool:
+    known = Problem(*fields)
+    pairs = (*known.kernel_size, *known.stride, *known.padding, *known.dilation)
+    if None in (known.in_channels, known.out_channels, known.groups, *pairs):
+        return False
+    dynamic_size = None in (*known.in_size, *known.out_size)
+    problems = [_with_output_side(known, side) for side in SIDES] if dynamic_size else [known]
+    batches = BATCHES if known.batch is None else (known.batch,)
+    return all(
+        backends.select("auto", problem._replace(batch=batch)) is masked
+        for problem, batch in itertools.product(problems, batches)
+    )
+
+
+def _with_output_side(problem: Problem, side: int) -> Problem:
+    """Resize the problem so that its output is at least ``side`` high and wide."""
+    axes = list(zip(problem.kernel_size, problem.stride, problem.padding, problem.dilation, strict=True))
+    (height, out_height), (width, out_width) = (_axis(side, *axis) for axis in axes)
+    return problem._replace(in_size=(height, width), out_size=(out_height, out_width))
+
+
+def _axis(side: int, kernel: int, stride: int, padding: int, dilation: int) -> tuple[int, int]:
+    window = dilation * (kernel - 1) + 1
+    size = (side - 1) * stride + window
+    return size, (size + 2 * padding - window) // stride + 1
