@@ -1,0 +1,77 @@
+// Reading and writing float32, bfloat16 and float16 elements as float32, N at a time. Writes round to nearest even.
+#pragma once
+
+#include "simd.h"
+
+namespace sdc {
+
+enum class Dtype : Index { kFloat32, kBfloat16, kFloat16 };
+
+struct Bfloat16 {
+  std::uint16_t bits;
+};
+struct Float16 {
+  std::uint16_t bits;
+};
+
+template <class F>
+SDC_INLINE void with_element(Dtype dtype, F f) {
+  if (dtype == Dtype::kFloat32) return f(float{});
+  if (dtype == Dtype::kBfloat16) return f(Bfloat16{});
+  f(Float16{});
+}
+
+template <int N, class T>
+SDC_INLINE Simd<float, N> read(const T* from) {
+  using Floats = Simd<float, N>;
+  using Bits = Simd<std::uint32_t, N>;
+  if constexpr (std::is_same_v<T, float>) {
+    return load<Floats>(from);
+  } else {
+#if defined(__AVX2__)
+    if constexpr (N == 4 || N == 8) {
+      const __m128i halves = N == 4 ? _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)) : load<__m128i>(from);
+      constexpr bool half = std::is_same_v<T, Float16>;
+      if constexpr (N == 4) return half ? _mm_cvtph_ps(halves) : (__m128)_mm_unpacklo_epi16(__m128i{}, halves);
+      if constexpr (N == 8) return half ? _mm256_cvtph_ps(halves) : (__m256)((Bits)_mm256_cvtepu16_epi32(halves) << 16);
+    }
+#endif
+    const Bits bits = __builtin_convertvector((load<Simd<std::uint16_t, N>>(from)), Bits);
+    if constexpr (std::is_same_v<T, Bfloat16>) return bits_as<Floats>(bits << 16);
+    const Bits magnitude = (bits & 0x7fff) << 13;
+    const Bits rebiased = magnitude + (112u << 23);
+    // A subnormal is read with a leading one, which is then subtracted.
+    const Bits subnormal = bits_as<Bits>(bits_as<Floats>(rebiased + (1u << 23)) - 0x1p-14f);
+    const Bits finite = magnitude < (1u << 23) ? subnormal : rebiased;
+    return bits_as<Floats>((magnitude >= (31u << 23) ? magnitude | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+  }
+}
+
+template <int N, class T>
+SDC_INLINE void write(T* to, Simd<float, N> value) {
+  using Bits = Simd<std::uint32_t, N>;
+  if constexpr (std::is_same_v<T, float>) {
+    store(to, value);
+  } else {
+    const Bits bits = bits_as<Bits>(value);
+    Bits narrow;
+    if constexpr (std::is_same_v<T, Bfloat16>) {
+      narrow = value != value ? Bits{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    } else {
+#if defined(__AVX2__)
+      if constexpr (N == 4) return store(to, _mm_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)[0]);
+      if constexpr (N == 8) return store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#endif
+      const Bits magnitude = bits & 0x7fffffff;
+      const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+      // Adding 0.5 makes the hardware round to multiples of 2^-24, float16's subnormal step.
+      const Bits subnormal = bits_as<Bits>(bits_as<Simd<float, N>>(magnitude) + 0.5f) - 0x3f000000;
+      const Bits beyond = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+      narrow = magnitude >= (143u << 23) ? beyond : magnitude < (113u << 23) ? subnormal : normal;
+      narrow |= bits >> 16 & 0x8000;
+    }
+    store(to, __builtin_convertvector(narrow, Simd<std::uint16_t, N>));
+  }
+}
+
+}  // namespace sdc

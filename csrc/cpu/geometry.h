@@ -1,0 +1,170 @@
+// Ranges, the cutting of maps into regions, and which input positions each output position reads.
+#pragma once
+
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "runtime.h"
+
+namespace sdc {
+
+struct Span {
+  Index begin, end;
+
+  Index size() const { return std::max<Index>(end - begin, 0); }
+  bool empty() const { return end <= begin; }
+  bool has(Index i) const { return begin <= i && i < end; }
+  bool covers(Span other) const { return begin <= other.begin && other.end <= end; }
+  bool operator==(Span other) const { return begin == other.begin && end == other.end; }
+  Span operator&(Span other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+  // The least span that holds both.
+  Span operator|(Span other) const {
+    return empty() ? other : other.empty() ? *this : Span{std::min(begin, other.begin), std::max(end, other.end)};
+  }
+};
+
+// Part `i` of `total` things cut evenly into `parts`.
+inline Span share(Index total, Index parts, Index i) {
+  const Index size = total / parts, rest = total % parts;
+  return {i * size + std::min(i, rest), (i + 1) * size + std::min(i + 1, rest)};
+}
+
+// The j in [0, count) for which first + j * step lies in `bounds`. The step is positive.
+inline Span reach(Index first, Index step, Index count, Span bounds) {
+  const auto steps_to = [&](Index bound) {
+    return bound <= first ? 0 : std::min(count, step == 1 ? bound - first : ceil_div(bound - first, step));
+  };
+  return {steps_to(bounds.begin), steps_to(bounds.end)};
+}
+
+struct Rect {
+  Span rows, cols;
+
+  Index area() const { return checked_size({rows.size(), cols.size()}); }
+  Rect operator&(Rect other) const { return {rows & other.rows, cols & other.cols}; }
+  Rect operator|(Rect other) const { return {rows | other.rows, cols | other.cols}; }
+};
+
+// The same rectangle of several images.
+struct Region {
+  Span images;
+  Rect rect;
+
+  Index size() const { return images.size() * rect.area(); }
+};
+
+// A batch of maps cut evenly into regions of at most `limit` positions: several whole maps, bands of rows, or
+// parts of bands if a band would have fewer than `least_rows` rows.
+class Grid {
+ public:
+  Grid(Index batch, Index rows, Index cols, Index limit, Index least_rows)
+      : batch_(batch), rows_(rows), cols_(cols) {
+    limit = std::max<Index>(limit, 1);
+    least_rows = std::clamp<Index>(least_rows, 1, std::min<Index>(rows, std::sqrt(limit)));
+    col_parts_ = ceil_div(cols, limit / least_rows);
+    row_parts_ = ceil_div(rows, limit / ceil_div(cols, col_parts_));
+    batch_parts_ = ceil_div(batch, std::max<Index>(limit / (rows * cols), 1));
+  }
+
+  // Cuts more finely, where that is possible, until `tasks` for each region can be dealt evenly to the threads.
+  Grid& balance(Index threads, Index tasks = 1) {
+    constexpr Index kManyRounds = 12;  // Beyond this, an uneven last round costs under 4% on average.
+    while (count() * tasks % threads && count() * tasks < kManyRounds * threads) {
+      if (batch_parts_ < batch_) {
+        ++batch_parts_;
+      } else if (row_parts_ < rows_) {
+        ++row_parts_;
+      } else {
+        break;
+      }
+    }
+    return *this;
+  }
+
+  Index count() const { return batch_parts_ * row_parts_ * col_parts_; }
+
+  // The first region is the largest in every dimension.
+  Region operator[](Index i) const {
+    const Index band = i / col_parts_;
+    return {share(batch_, batch_parts_, band / row_parts_),
+            {share(rows_, row_parts_, band % row_parts_), share(cols_, col_parts_, i % col_parts_)}};
+  }
+
+ private:
+  Index batch_, rows_, cols_, batch_parts_, row_parts_, col_parts_;
+};
+
+// An arithmetic sequence.
+struct Steps {
+  Index first, step;
+
+  Index operator[](Index i) const { return first + i * step; }
+};
+
+// A correlation along one axis: result i, at position out[i], sums over j the kernel's tap[j] times the source at
+// position source(i, j). A strided input gradient is one such phase for each residue, and so multiplies no zeros.
+struct Phase {
+  Index count, taps;
+  Steps out, tap;
+  Index origin, stride, dilation;
+
+  Index source(Index i, Index j) const { return origin + i * stride + j * dilation; }
+  Span sources() const { return count && taps ? Span{origin, source(count - 1, taps - 1) + 1} : Span{0, 0}; }
+  Span taps_within(Index i, Span bounds) const { return reach(source(i, 0), dilation, taps, bounds); }
+  Span results_within(Index j, Span bounds) const { return reach(source(0, j), stride, count, bounds); }
+
+  // Keeps the kernel's taps that lie in `window`.
+  Phase only_taps(Span window) const {
+    const Span kept = tap.step > 0 ? reach(tap.first, tap.step, taps, window)
+                                   : reach(-tap.first, -tap.step, taps, {1 - window.end, 1 - window.begin});
+    return {count, kept.size(), out, {tap[kept.begin], tap.step}, source(0, kept.begin), stride, dilation};
+  }
+};
+
+// One spatial axis of the convolution.
+struct Axis {
+  Index in, out, kernel, stride, padding, dilation;
+
+  Index ring(Index tap) const { return std::abs(2 * tap - (kernel - 1)) / 2; }
+  Index halo() const { return (kernel - 1) * dilation; }
+
+  // The live taps.
+  Span window(Index radius) const {
+    const Index dead = std::max<Index>((kernel - 1) / 2 - radius, 0);
+    return radius < 0 ? Span{0, 0} : Span{dead, kernel - dead};
+  }
+
+  // What computes these positions of the output from the input.
+  Phase forward(Span outputs) const {
+    return {outputs.size(), kernel, {outputs.begin, 1}, {0, 1}, outputs.begin * stride - padding, stride, dilation};
+  }
+
+  // What computes these positions of the input gradient from the output gradient.
+  std::vector<Phase> backward(Span inputs) const {
+    const Index common = std::gcd(stride, dilation), period = stride / common;
+    std::vector<Phase> phases;
+    for (Index first = inputs.begin; first < std::min(inputs.end, inputs.begin + stride); ++first) {
+      Index last = kernel - 1;
+      while (last >= 0 && (first + padding - last * dilation) % stride) --last;
+      phases.push_back({ceil_div(inputs.end - first, stride), last < 0 ? 0 : last / period + 1, {first, stride},
+                        {last, -period}, (first + padding - last * dilation) / stride, 1, dilation / common});
+    }
+    return phases;
+  }
+};
+
+// The phases that compute a rectangle of the output or, if `transposed`, of the input gradient.
+struct Phases {
+  std::vector<Phase> rows, cols;
+  Rect sources{};
+
+  Phases(const Axis& down, const Axis& across, Rect results, bool transposed)
+      : rows(transposed ? down.backward(results.rows) : std::vector{down.forward(results.rows)}),
+        cols(transposed ? across.backward(results.cols) : std::vector{across.forward(results.cols)}) {
+    for (const Phase& phase : rows) sources.rows = sources.rows | phase.sources();
+    for (const Phase& phase : cols) sources.cols = sources.cols | phase.sources();
+  }
+};
+
+}  // namespace sdc

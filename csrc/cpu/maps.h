@@ -1,0 +1,269 @@
+// Moving data between tensors, of any strides and dtype, and the kernels' one layout: float32 with channels in the
+// lanes of a vector. Layout changes, sorting, padding and conversion all happen in this one copy.
+#pragma once
+
+#include "elements.h"
+#include "geometry.h"
+
+namespace sdc {
+
+// A 4-D tensor.
+struct View {
+  void* data;
+  Dtype dtype;
+  Index height, width;
+  Index image, channel, row, pixel;  // Strides.
+  bool accumulate = false;           // Writing adds to what is there.
+
+  Rect bounds() const { return {{0, height}, {0, width}}; }
+  Index element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+  char* at(Index offset) const { return static_cast<char*>(data) + offset * element_bytes(); }
+  View shifted(Index offset) const {
+    View view = *this;
+    if (data) view.data = at(offset);
+    return view;
+  }
+  // Channels lie side by side, so taking them out of order costs a scalar copy.
+  bool interleaved() const { return channel == 1 && pixel != 1; }
+};
+
+// Which of a tensor's channels fill the lanes, block after block.
+struct Channels {
+  Index first, count;
+  const int* order = nullptr;
+  Index step = 1;
+
+  Index operator[](Index lane) const { return first + (order ? order[lane] : lane) * step; }
+  Index blocks() const { return ceil_div(count, kLanes); }
+  bool consecutive() const { return !order && step == 1; }
+  Channels part(Span lanes) const {
+    const Index size = std::min(lanes.end, count) - lanes.begin;
+    return order ? Channels{first, size, order + lanes.begin, step}
+                 : Channels{first + lanes.begin * step, size, nullptr, step};
+  }
+};
+
+// A rectangle of feature maps in the kernels' layout. Lanes past the last channel hold anything.
+struct Maps {
+  float* data;
+  Rect rect;
+  Index row, pixel, block;  // Strides; a block is kLanes channels.
+
+  // All the channels of a pixel together.
+  static Maps by_pixel(float* data, Rect rect, Index pixel) {
+    return {data, rect, rect.cols.size() * pixel, pixel, kLanes};
+  }
+  // All the pixels of a block together.
+  static Maps by_block(float* data, Rect rect) {
+    return {data, rect, rect.cols.size() * kLanes, kLanes, rect.area() * kLanes};
+  }
+
+  Index offset(Index y, Index x) const { return (y - rect.rows.begin) * row + (x - rect.cols.begin) * pixel; }
+  float* at(Index y, Index x) const { return data + offset(y, x); }
+  Maps shifted(Index floats) const { return {data + floats, rect, row, pixel, block}; }
+
+  void fill_lane(Index lane, float value) const {
+    for (Index y = 0; y < rect.rows.size(); ++y) {
+      float* to = data + y * row + lane / kLanes * block + lane % kLanes;
+      for (Index x = 0; x < rect.cols.size(); ++x) to[x * pixel] = value;
+    }
+  }
+};
+
+// A stride for `floats` that is no multiple of a large power of two, which would send every row to one cache set.
+inline Index spread(Index floats) {
+  const Index stride = round_up(floats, kLanes);
+  return stride % (4 * kLineFloats) ? stride : stride + kLineFloats;
+}
+
+// Whether the tensor already is in the kernels' layout.
+inline bool usable_in_place(const View& view, Channels channels) {
+  return view.dtype == Dtype::kFloat32 && view.channel == 1 && !view.accumulate && channels.consecutive() &&
+         channels.count % kLanes == 0;
+}
+
+inline Maps in_place(const View& view, Index image, Channels channels) {
+  return {static_cast<float*>(view.data) + image * view.image + channels.first, view.bounds(), view.row, view.pixel,
+          kLanes};
+}
+
+namespace copying {
+
+enum class Mode { kLoad, kStore, kAdd };
+
+// One copy, in the tensor's strides and the buffer's.
+template <class T, Mode mode>
+struct Copy {
+  T* tensor;
+  float* buffer;
+  Channels channels;
+  Index rows, cols, channel, row, pixel, buffer_row, buffer_pixel, block;
+
+  template <int N>
+  static SDC_INLINE void put(T* to, Simd<float, N> value) {
+    write<N>(to, mode == Mode::kAdd ? value + read<N>(to) : value);
+  }
+
+  // Up to a block of one pixel, element by element.
+  template <class Offset>
+  static SDC_INLINE void move_lanes(T* elements, float* lanes, Index count, Offset offset) {
+    if constexpr (mode == Mode::kLoad) store(lanes, Vec{});
+    for (Index lane = 0; lane < count; ++lane) {
+      if constexpr (mode == Mode::kLoad) {
+        lanes[lane] = read<1>(elements + offset(lane))[0];
+      } else {
+        put<1>(elements + offset(lane), Simd<float, 1>{lanes[lane]});
+      }
+    }
+  }
+
+  template <class F>
+  SDC_INLINE void for_each_pixel(F f) const {
+    for (Index y = 0; y < rows; ++y) {
+      for (Index x = 0; x < cols; ++x) f(tensor + y * row + x * pixel, buffer + y * buffer_row + x * buffer_pixel);
+    }
+  }
+
+  void vectors() const {
+    const Copy c = *this;  // A local copy cannot alias the stores.
+    const Index whole = c.channels.count / kLanes, rest = c.channels.count % kLanes;
+    c.for_each_pixel([&](T* elements, float* lanes) SDC_LAMBDA {
+      elements += c.channels.first;
+      for (Index b = 0; b < whole; ++b, elements += kLanes, lanes += c.block) {
+        if constexpr (mode == Mode::kLoad) {
+          store(lanes, read<kLanes>(elements));
+        } else {
+          put<kLanes>(elements, load(lanes));
+        }
+      }
+      if (rest) move_lanes(elements, lanes, rest, [](Index lane) { return lane; });
+    });
+  }
+
+  // An expanded tensor, such as the gradient of a sum.
+  void broadcast() const {
+    const Copy c = *this;
+    c.for_each_pixel([&](T* elements, float* lanes) SDC_LAMBDA {
+      const Vec value = splat(read<1>(elements)[0]);
+      for (Index b = 0; b < c.channels.blocks(); ++b) store(lanes + b * c.block, value);
+    });
+  }
+
+  void scalars() const {
+    const Copy c = *this;
+    std::vector<Index> table(c.channels.count);
+    for (Index lane = 0; lane < c.channels.count; ++lane) table[lane] = c.channels[lane] * c.channel;
+    const Index whole = c.channels.count / kLanes, rest = c.channels.count % kLanes;
+    c.for_each_pixel([&](T* elements, float* lanes) SDC_LAMBDA {
+      const Index* offsets = table.data();
+      const auto offset = [&](Index lane) { return offsets[lane]; };
+      for (Index b = 0; b < whole; ++b, offsets += kLanes, lanes += c.block) move_lanes(elements, lanes, kLanes, offset);
+      if (rest) move_lanes(elements, lanes, rest, offset);
+    });
+  }
+
+  // Rows of at least four adjacent pixels, transposed four at a time. The last four may overlap those before.
+  template <bool whole>
+  void transpose_block(Index b) const {
+    const Copy c = *this;
+    const Index count = whole ? kLanes : c.channels.count - b * kLanes;
+    T* planes[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      planes[lane] = c.tensor + c.channels[b * kLanes + std::min<Index>(lane, count - 1)] * c.channel;
+    }
+    for (Index y = 0; y < c.rows; ++y) {
+      for (Index next = 0; next < c.cols; next += 4) {
+        const Index x = std::min(next, c.cols - 4), at = y * c.row + x;
+        float* lanes = c.buffer + b * c.block + y * c.buffer_row + x * c.buffer_pixel;
+        Vec v[4];
+        if constexpr (mode == Mode::kLoad) {
+          SDC_UNROLL for (int i = 0; i < 4; ++i) {
+            v[i] = join_quads([&](int quad) SDC_LAMBDA { return read<4>(planes[4 * quad + i] + at); });
+          }
+          transpose_quads(v);
+          SDC_UNROLL for (int i = 0; i < 4; ++i) store(lanes + i * c.buffer_pixel, v[i]);
+        } else {
+          SDC_UNROLL for (int i = 0; i < 4; ++i) {
+            v[i] = mode == Mode::kAdd && x + i < next ? Vec{} : load(lanes + i * c.buffer_pixel);
+          }
+          transpose_quads(v);
+          SDC_UNROLL for (int i = 0; i < 4; ++i) {
+            split_quads(v[i], [&](int quad, Quad value) SDC_LAMBDA {
+              if (4 * quad + i < count) put<4>(planes[4 * quad + i] + at, value);
+            });
+          }
+        }
+      }
+    }
+  }
+
+  void run() {
+    if (row == 1 && rows >= 4 && (pixel != 1 || cols < 4)) {
+      std::swap(rows, cols);
+      std::swap(row, pixel);
+      std::swap(buffer_row, buffer_pixel);
+    }
+    if (row == cols * pixel && buffer_row == cols * buffer_pixel) cols *= std::exchange(rows, 1);
+    if (pixel == 1 && cols >= 4) {
+      for (Index b = 0; b < channels.count / kLanes; ++b) transpose_block<true>(b);
+      if (channels.count % kLanes) transpose_block<false>(channels.count / kLanes);
+    } else if (channel == 1 && channels.consecutive()) {
+      vectors();
+    } else if (channel == 0 && mode == Mode::kLoad) {
+      broadcast();
+    } else {
+      scalars();
+    }
+  }
+};
+
+template <Mode mode>
+void copy(const View& view, Index image, Channels channels, const Maps& maps) {
+  const auto [rows, cols] = maps.rect & view.bounds();
+  if (rows.empty() || cols.empty() || channels.count <= 0) return;
+  const auto run = [&, rows = rows, cols = cols](auto element) {
+    using T = decltype(element);
+    T* tensor = static_cast<T*>(view.data) + image * view.image + rows.begin * view.row + cols.begin * view.pixel;
+    Copy<T, mode>{tensor, maps.at(rows.begin, cols.begin), channels, rows.size(), cols.size(), view.channel,
+                  view.row, view.pixel, maps.row, maps.pixel, maps.block}
+        .run();
+  };
+  if constexpr (mode == Mode::kAdd) {
+    run(float{});  // Narrower sums would round twice.
+  } else {
+    with_element(view.dtype, run);
+  }
+}
+
+}  // namespace copying
+
+// Fills the maps from one image of the tensor, with zeros where they reach beyond it.
+inline void load_maps(const View& view, Index image, Channels channels, const Maps& maps) {
+  const auto zero = [&, blocks = channels.blocks(), pixel = maps.pixel, block = maps.block](Index y, Span cols) {
+    if (cols.empty()) return;
+    float* to = maps.at(y, cols.begin);
+    for (Index x = 0; x < cols.size(); ++x) {
+      for (Index b = 0; b < blocks; ++b) store(to + x * pixel + b * block, Vec{});
+    }
+  };
+  const auto [rows, cols] = maps.rect;
+  if (!view.bounds().rows.covers(rows) || !view.bounds().cols.covers(cols)) {
+    for (Index y = rows.begin; y < rows.end; ++y) {
+      if (view.bounds().rows.has(y)) {
+        zero(y, cols & Span{cols.begin, 0});
+        zero(y, cols & Span{view.width, cols.end});
+      } else {
+        zero(y, cols);
+      }
+    }
+  }
+  copying::copy<copying::Mode::kLoad>(view, image, channels, maps);
+}
+
+// Writes the part of the maps that lies within one image of the tensor.
+inline void store_maps(const View& view, Index image, Channels channels, const Maps& maps) {
+  if (view.accumulate) return copying::copy<copying::Mode::kAdd>(view, image, channels, maps);
+  copying::copy<copying::Mode::kStore>(view, image, channels, maps);
+}
+
+}  // namespace sdc

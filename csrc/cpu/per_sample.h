@@ -1,0 +1,62 @@
+// Dense layers with a radius for each sample: each sample is a direct convolution of its own, with its own sorting.
+#pragma once
+
+#include "direct.h"
+
+namespace sdc::per_sample {
+
+inline Problem one_sample(const Problem& p, Index sample) {
+  Problem one = p;
+  one.batch = 1;
+  one.threads = p.batch < p.threads ? p.threads : 1;
+  one.per = Per::kFilter;
+  one.radii += sample * p.filters();
+  for (View* view : {&one.x, &one.y, &one.dx}) *view = view->shifted(sample * view->image);
+  return one;
+}
+
+inline Index sample_threads(const Problem& p) { return p.batch < p.threads ? 1 : p.threads; }
+
+inline void convolve(const Problem& p, bool transposed) {
+  parallel_for(sample_threads(p), p.batch, [&](Index sample) { direct::convolve(one_sample(p, sample), transposed); });
+}
+
+inline void weight_gradient(const Problem& p) {
+  const Index parts = round_up(ceil_div(p.batch, kRegionsPerSum), sample_threads(p));
+  const Index stride = round_up(p.filters(), kLanes), floats = checked_size({p.group_channels, p.taps(), stride});
+  const Scratch sums({parts, floats});
+  const Maps maps = Maps::by_pixel(sums, p.dw.bounds(), stride);
+  parallel_for(sample_threads(p), parts, [&](Index part) {
+    std::fill_n(sums + part * floats, floats, 0.0f);
+    const Span samples = share(p.batch, parts, part);
+    for (Index sample = samples.begin; sample < samples.end; ++sample) {
+      Problem one = one_sample(p, sample);
+      one.dw = {sums + part * floats, Dtype::kFloat32, p.dw.height, p.dw.width, 0, 1, maps.row, maps.pixel, true};
+      direct::weight_gradient(one);
+    }
+  });
+  sum_parts(sums, floats, parts, floats);
+  store_maps(p.dw, 0, {0, p.filters()}, maps);
+}
+
+// What is left once the filters that a sample keeps whole are done: a convolution with the inner rings of the kernel,
+// for the few other filters, which adds to the results. `radii` holds its radii.
+inline Problem inner_rings(const Problem& p, std::vector<Index>& radii) {
+  radii.resize(p.batch * p.filters());
+  for (Index i = 0; i < p.batch * p.filters(); ++i) {
+    const int radius = p.radius(i / p.filters(), i % p.filters(), 0);
+    radii[i] = radius == p.outer_ring() ? -1 : radius;
+  }
+  Problem inner = p;
+  inner.radii = radii.data();
+  inner.radius_offset = 0;
+  inner.bias.data = nullptr;
+  inner.y.accumulate = inner.dx.accumulate = inner.dw.accumulate = true;
+  if (p.taps() == 9) {  // Only the centre remains, so there is less to pack.
+    for (Axis* axis : {&inner.down, &inner.across}) axis->kernel = 1, axis->padding -= 1;
+    for (View* view : {&inner.w, &inner.dw}) *view = view->shifted(4 * view->pixel), view->width = 1;
+  }
+  return inner;
+}
+
+}  // namespace sdc::per_sample

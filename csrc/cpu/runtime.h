@@ -1,0 +1,117 @@
+// Threads and scratch memory.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <deque>
+#include <initializer_list>
+#include <new>
+
+#include "simd.h"
+
+namespace sdc {
+
+#define TUNE(name, value) ([] { static const Index v = std::getenv(name) ? std::atol(std::getenv(name)) : (value); return v; }())
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// The size of a buffer, which is a failed allocation if no machine could hold it.
+inline Index checked_size(std::initializer_list<Index> factors) {
+  Index size = 1;
+  for (Index factor : factors) {
+    if (__builtin_mul_overflow(size, factor, &size) || size > Index{1} << 44) throw std::bad_alloc();
+  }
+  return size;
+}
+
+// Faulting in fresh memory by 4 KB pages takes longer than a depthwise convolution over it.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index kHugePage = 2 << 20;
+  const Index begin = round_up(reinterpret_cast<Index>(data), kHugePage);
+  const Index end = (reinterpret_cast<Index>(data) + bytes) / kHugePage * kHugePage;
+  if (end > begin) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// Uninitialised floats, aligned to a cache line, for the length of a scope. Each thread has its own stack of
+// buffers and keeps the smaller ones mapped, because the allocator would hand their pages back after every call.
+class Scratch {
+ public:
+  explicit Scratch(std::initializer_list<Index> shape) {
+    const Index floats = round_up(checked_size(shape), kLineFloats);
+    Stack& stack = own_stack();
+    if (stack.depth == stack.slots.size()) stack.slots.emplace_back();
+    slot_ = &stack.slots[stack.depth];
+    if (slot_->floats < floats) {
+      slot_->release();
+      slot_->data = static_cast<float*>(std::aligned_alloc(kLineFloats * sizeof(float), floats * sizeof(float)));
+      if (!slot_->data) throw std::bad_alloc();
+      slot_->floats = floats;
+      prefer_huge_pages(slot_->data, floats * sizeof(float));
+    }
+    ++stack.depth;
+  }
+  ~Scratch() {
+    if (slot_->floats > kKeptFloats) slot_->release();
+    --own_stack().depth;
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  operator float*() const { return slot_->data; }
+
+ private:
+#if defined(SDC_EXACT_SCRATCH)  // So that a sanitizer sees each buffer's true end.
+  static constexpr Index kKeptFloats = 0;
+#else
+  static constexpr Index kKeptFloats = 3 << 20;
+#endif
+
+  struct Slot {
+    float* data = nullptr;
+    Index floats = 0;
+    void release() {
+      std::free(data);
+      data = nullptr;
+      floats = 0;
+    }
+    ~Slot() { release(); }
+  };
+  struct Stack {
+    std::deque<Slot> slots;
+    std::size_t depth = 0;
+  };
+  static Stack& own_stack() {
+    thread_local Stack stack;
+    return stack;
+  }
+
+  Slot* slot_;
+};
+
+// Runs `task(0)` to `task(count - 1)` on torch's OpenMP threads. Tasks write to disjoint memory, so the results do
+// not depend on which thread takes which. One thread never enters OpenMP, which would hang in a forked process.
+template <class F>
+void parallel_for(Index threads, Index count, F task) {
+  if (threads == 1 || count <= 1) {
+    for (Index i = 0; i < count; ++i) task(i);
+    return;
+  }
+  std::atomic<bool> failed{false};
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (Index i = 0; i < count; ++i) {
+    try {
+      if (!failed) task(i);
+    } catch (const std::bad_alloc&) {
+      failed = true;
+    }
+  }
+  if (failed) throw std::bad_alloc();
+}
+
+}  // namespace sdc

@@ -1,0 +1,60 @@
+"""The C++ kernels of csrc/cpu: direct, Winograd and depthwise. They compute in float32."""
+
+from torch import Tensor
+
+from sdc_fast.backends.cpu import launch
+from sdc_fast.backends.cpu.rule import pays, variants
+from sdc_fast.backends.protocol import Gradients, Needs, Pass, Picks
+from sdc_fast.problem import Problem
+
+__all__ = ["backward", "forward", "pays", "refusal", "variants"]
+
+
+def refusal(problem: Problem) -> str | None:
+    if problem.device.type != "cpu":
+        return f"it needs CPU tensors, and these are on {problem.device}"
+    if problem.dtype not in launch.DTYPES:
+        return f"it takes float32, bfloat16 and float16, not {problem.dtype}"
+    if problem.per not in launch.PERS:
+        return "the radius varies by sample and by connection at once"
+    try:
+        launch.entry_point()
+    except ImportError as error:
+        return f"its C++ extension is missing ({error}); reinstall sdc_fast with a C++17 compiler that has OpenMP"
+    return None
+
+
+def forward(
+    problem: Problem,
+    x: Tensor,
+    w: Tensor,
+    radius: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    variant: str | None = None,
+) -> Tensor:
+    y = problem.empty(problem.output_shape)
+    launch.run(problem, variant or variants(problem, Pass.FORWARD)[0], radius, scale, x, y, w, bias)
+    return y
+
+
+def backward(
+    problem: Problem,
+    dy: Tensor,
+    x: Tensor,
+    w: Tensor,
+    radius: Tensor,
+    scale: Tensor | None,
+    needs: Needs,
+    picks: Picks = (None, None),
+) -> Gradients:
+    for_dx = picks[0] or variants(problem, Pass.INPUT_GRADIENT)[0]
+    for_dw = picks[1] or variants(problem, Pass.WEIGHT_GRADIENT)[0]
+    dx = problem.empty(x.shape) if needs[0] else None
+    dw = problem.empty(w.shape) if needs[1] else None
+    fused_dbias = dy.new_empty(problem.out_channels) if needs[1] and needs[2] and for_dw == "depthwise" else None
+    if needs[1]:
+        launch.run(problem, for_dw, radius, scale, x, dy, w, None, dx if for_dx == for_dw else None, dw, fused_dbias)
+    if needs[0] and not (needs[1] and for_dx == for_dw):
+        launch.run(problem, for_dx, radius, scale, x, dy, w, None, dx)
+    return dx, dw, dy.sum((0, 2, 3)) if needs[2] and fused_dbias is None else fused_dbias
