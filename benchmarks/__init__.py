@@ -1,0 +1,1 @@
+"""Speed and memory against mask-based convolution. Run ``python -m benchmarks --help``."""

@@ -1,0 +1,74 @@
+"""The fastest ways to give each filter a radius with masks in plain PyTorch.
+
+Each layer takes `nn.Conv2d`'s arguments and uses the same random numbers as `SDConv2d`, so that after the same
+seed both compute the same thing. Whatever does not depend on the draw is computed once, at construction.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sdc_fast.rings import drop_probabilities, outer_ring, tap_rings
+
+
+class MaskedConv2d(nn.Conv2d):
+    """``F.conv2d(x, w * mask)``, with one draw for each filter or for each connection."""
+
+    def __init__(self, *args: Any, rate: float = 0.1, per: str = "filter", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.draw_shape = (self.out_channels, self.weight.shape[1] if per == "connection" else 1, 1, 1)
+        self.drops = drop_probabilities(rate, outer_ring(self.kernel_size))
+        self.rings = tap_rings(self.kernel_size, self.weight.device)
+        # Not buffers: the draw stays in float32 whatever the weight's dtype.
+        self.tap_drop = torch.tensor(self.drops, dtype=torch.float32, device=self.weight.device)[self.rings]
+        self.tap_scale = (1 / (1 - self.tap_drop)).to(self.weight.dtype)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, dtype=torch.float32, device=self.weight.device)
+
+    def masked_weight(self, uniform: Tensor) -> Tensor:
+        return self.weight * ((uniform >= self.tap_drop) * self.tap_scale)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.masked_weight(self.uniform(*self.draw_shape)), self.bias)
+
+
+class GroupedConv2d(MaskedConv2d):
+    """A draw for each sample: one masked weight each, with the batch folded into the groups. Pads with zeros."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        batch = input.shape[0]
+        weights = self.masked_weight(self.uniform(batch, self.out_channels, 1, 1, 1)).flatten(0, 1)
+        bias = None if self.bias is None else self.bias.repeat(batch)
+        folded = input.reshape(1, -1, *input.shape[2:])
+        output = F.conv2d(folded, weights, bias, self.stride, self.padding, self.dilation, batch * self.groups)
+        return output.reshape(batch, self.out_channels, *output.shape[2:])
+
+
+class RingByRingConv2d(MaskedConv2d):
+    """A draw for each sample: one convolution a ring, kept or dropped in the output. Pads with zeros."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.windows = []
+        for ring in range(len(self.drops)):
+            # An inner ring needs only its own window of the kernel, as far as the padding can shrink with it.
+            window, padding = [], []
+            for size, pad, dilation in zip(self.kernel_size, self.padding, self.dilation, strict=True):
+                trim = min(max((size - 1) // 2 - ring, 0), int(pad) // dilation)
+                window.append(slice(trim, size - trim))
+                padding.append(int(pad) - trim * dilation)
+            mask = ((self.rings == ring) * self.tap_scale)[window[0], window[1]]
+            self.windows.append((window[0], window[1], padding, mask))
+
+    def forward(self, input: Tensor) -> Tensor:
+        uniform = self.uniform(input.shape[0], self.out_channels, 1, 1)
+        output: Any = None if self.bias is None else self.bias[:, None, None]
+        for drop, (rows, columns, padding, mask) in zip(self.drops, self.windows, strict=True):
+            kernel = self.weight[:, :, rows, columns] * mask
+            part = F.conv2d(input, kernel, None, self.stride, padding, self.dilation, self.groups)
+            kept = (uniform >= drop).to(part.dtype)
+            output = part * kept if output is None else torch.addcmul(output, part, kept)
+        return output
