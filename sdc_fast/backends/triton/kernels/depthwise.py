@@ -1,0 +1,268 @@
+"""Depthwise layers, directly, with a sliding window in registers.
+
+The unit of work is a strip: `tile.run` consecutive outputs of one channel, held by one thread as a tuple of values.
+For one line of taps a strip loads each input once and uses it under every tap of the line, all unrolled. Strips lie
+`along` the width in channels-last and along the height in NCHW, so a warp's lanes are always adjacent in memory.
+Lines follow each other `across`, and those outside the tile's largest radius are left out.
+"""
+
+import triton
+import triton.language as tl
+
+from sdc_fast.backends.triton.kernels.parts import (
+    axis_ring,
+    channel_offsets,
+    index,
+    kernel,
+    live_range,
+    load_radii,
+    peel,
+    peel_in_loop,
+    phase_origin,
+    spread,
+    within,
+    zero_sums,
+)
+
+
+@triton.jit
+def oriented(height: tl.tensor, width: tl.tensor, layer: tl.constexpr) -> tl.tuple:
+    """Return a map's sizes along and across the strips."""
+    return index(width if layer.channels_last else height, layer), index(
+        height if layer.channels_last else width, layer
+    )
+
+
+@triton.jit
+def tap_number(along: tl.tensor, across: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    return across * layer.columns.kernel + along if layer.channels_last else along * layer.columns.kernel + across
+
+
+@triton.jit
+def locate(
+    maps: tl.tensor, sizes: tl.tuple, depth: tl.constexpr, place: tl.tuple, channel: tl.tensor, layer: tl.constexpr
+) -> tl.tuple:
+    """Return pointers to a `place` (sample, along, across) in maps of `depth` channels, and the step along."""
+    plane = sizes[0] * sizes[1]
+    if layer.channels_last:
+        at, step = (place[0] * plane + place[2] * sizes[0] + place[1]) * depth, depth
+    else:
+        at, step = place[0] * plane * depth + place[1] * sizes[1] + place[2], sizes[1]
+    return maps + (at + channel_offsets(channel, plane, layer)), step
+
+
+@triton.jit
+def load_line(
+    maps: tl.tensor,
+    sizes: tl.tuple,
+    depth: tl.constexpr,
+    place: tl.tuple,
+    channel: tl.tensor,
+    mask: tl.tensor,
+    count: tl.constexpr,
+    layer: tl.constexpr,
+) -> tl.tuple:
+    """Load `count` values along from `place`, widened for summing, with zeros outside the map."""
+    pointers, step = locate(maps, sizes, depth, place, channel, layer)
+    mask = mask & within(place[2], sizes[1])
+    dtype: tl.constexpr = tl.float64 if maps.dtype.element_ty == tl.float64 else tl.float32
+    line = ()
+    for i in tl.static_range(count):
+        line += (tl.load(pointers + index(i, layer) * step, mask & within(place[1] + i, sizes[0]), 0.0).to(dtype),)
+    return line
+
+
+@kernel
+def convolve(
+    source: tl.tensor,
+    w: tl.tensor,
+    radius: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    target: tl.tensor,
+    batch: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    layer: tl.constexpr,
+    tile: tl.constexpr,
+    transposed: tl.constexpr,
+) -> None:
+    """Compute y from x, or if `transposed` dx from dy. `height` and `width` are the source's.
+
+    A program owns a tile of strips by channels. With `tile.packed`, w comes from `pack_weight`. When transposed, the
+    strips of a tile lie whole strides apart in both directions, so they meet the same taps: which tap serves which
+    output is known at compile time along the strip and once for the tile across it, and no product is wasted.
+    """
+    along: tl.constexpr = layer.columns if layer.channels_last else layer.rows
+    across: tl.constexpr = layer.rows if layer.channels_last else layer.columns
+    filter_count: tl.constexpr = layer.groups * layer.filters
+    source_depth: tl.constexpr = filter_count if transposed else layer.groups
+    target_depth: tl.constexpr = layer.groups if transposed else filter_count
+    phases: tl.constexpr = across.stride if transposed else 1
+    # The source positions that a strip reads, relative to its own start: `count` of them, from `lead` before it.
+    extent: tl.constexpr = (along.kernel - 1) * along.dilation
+    lead: tl.constexpr = (extent + along.stride - 1) // along.stride if transposed else along.padding
+    count: tl.constexpr = (
+        (tile.run - 1 + along.padding % along.stride) // along.stride + lead + 1
+        if transposed
+        else (tile.run - 1) * along.stride + extent + 1
+    )
+    source_sizes, target_sizes = oriented(height, width, layer), oriented(out_height, out_width, layer)
+
+    phase, rest = peel(index(tl.program_id(0), layer), phases)
+    channel_tile, strip_tile = peel(rest, (target_depth + tile.channels - 1) // tile.channels)
+    strips, channels = spread(
+        strip_tile * tile.strips + tl.arange(0, tile.strips),
+        channel_tile * tile.channels + tl.arange(0, tile.channels),
+        layer,
+    )
+    line, rest = peel_in_loop(strips, tl.cdiv(target_sizes[1], phases), layer)
+    block, sample = peel_in_loop(rest, tl.cdiv(target_sizes[0], tile.run), layer)
+    real = channels < target_depth
+    exists = (sample < batch) & real
+    if transposed:
+        first, origin = phase_origin(phase, across)
+        start, origin = block * (tile.run // along.stride) + along.padding // along.stride - lead, origin + line
+    else:
+        first = 0
+        start, origin = block * (tile.run * along.stride) - lead, line * across.stride - across.padding
+
+    zeros = zero_sums(exists.shape, source)
+    if bias is not None:
+        zeros += tl.load(bias + channels, real, 0.0).to(zeros.dtype)
+    sums = (zeros,) * tile.run
+    for member in tl.static_range(layer.filters if transposed else 1):
+        filters = channels * layer.filters + member if transposed else channels
+        if layer.per_sample:
+            radii = load_radii(radius + (sample * filter_count + filters), exists, layer)
+        else:
+            radii = load_radii(radius + filters, real, layer)
+        before = sums
+        low, high = live_range(tl.max(radii), first, across.period if transposed else 1, across)
+        for j in range(low, high):
+            tap_across = first + j * across.period if transposed else index(j, layer)
+            place = (sample, start, origin - j * across.hop if transposed else origin + tap_across * across.dilation)
+            source_channels = filters if transposed else filters // layer.filters
+            values = load_line(source, source_sizes, source_depth, place, source_channels, exists, count, layer)
+            ring_across = axis_ring(tap_across, across)
+            for k in tl.static_range(along.kernel):
+                ring = tl.maximum(ring_across, max(2 * k - along.kernel + 1, along.kernel - 1 - 2 * k) // 2)
+                tap = tap_number(k, tap_across, layer)
+                at = tap * filter_count + filters if tile.packed else filters * layer.taps + tap
+                weights = tl.load(w + at, real, 0.0).to(zeros.dtype)
+                if layer.per_sample or not tile.packed:
+                    weights = tl.where(ring <= radii, weights, 0.0)
+                if scale is not None:
+                    weights *= tl.load(scale + ring)
+                updated = ()
+                for i in tl.static_range(tile.run):
+                    if not transposed:
+                        updated += (tl.fma(values[i * along.stride + k * along.dilation], weights, sums[i]),)
+                    elif (i + along.padding - k * along.dilation) % along.stride == 0:
+                        value = values[(i + along.padding % along.stride - k * along.dilation) // along.stride + lead]
+                        updated += (tl.fma(value, weights, sums[i]),)
+                    else:
+                        updated += (sums[i],)
+                sums = updated
+        if transposed and source.dtype.element_ty == tl.float16:
+            # The gradient at a filter with no taps may have overflowed, and zero times that is NaN.
+            kept = ()
+            for i in tl.static_range(tile.run):
+                kept += (tl.where(radii >= 0, sums[i], before[i]),)
+            sums = kept
+
+    line = line * phases + phase
+    pointers, step = locate(target, target_sizes, target_depth, (sample, block * tile.run, line), channels, layer)
+    exists &= line < target_sizes[1]
+    for i in tl.static_range(tile.run):
+        inside = exists & (block * tile.run + i < target_sizes[0])
+        tl.store(pointers + index(i, layer) * step, sums[i].to(target.dtype.element_ty), inside)
+
+
+@kernel
+def weight_gradient(
+    dy: tl.tensor,
+    x: tl.tensor,
+    radius: tl.tensor,
+    partials: tl.tensor,
+    batch: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    span: tl.tensor,
+    layer: tl.constexpr,
+    tile: tl.constexpr,
+    with_bias: tl.constexpr,
+) -> None:
+    """partials[split, filter, tap] = sum over the split's strips of dy[pixel, filter] * x[pixel + tap, channel].
+
+    A program owns a tile of filters, `tile.lines` lines of taps and `span` tiles of strips. Each thread keeps one sum
+    for each tap, and threads are added up once, at the end. Lines outside the tile's largest radius load nothing. The
+    program with the first lines also sums dy for the bias. See `sum_partials` for the layout.
+    """
+    along: tl.constexpr = layer.columns if layer.channels_last else layer.rows
+    across: tl.constexpr = layer.rows if layer.channels_last else layer.columns
+    filter_count: tl.constexpr = layer.groups * layer.filters
+    count: tl.constexpr = (tile.run - 1) * along.stride + (along.kernel - 1) * along.dilation + 1
+    strip_axis: tl.constexpr = 0 if layer.channels_last else 1
+    in_sizes, out_sizes = oriented(height, width, layer), oriented(out_height, out_width, layer)
+    blocks = tl.cdiv(out_sizes[0], tile.run)
+
+    band, rest = peel(index(tl.program_id(0), layer), (across.kernel + tile.lines - 1) // tile.lines)
+    filter_tile, split = peel(rest, (filter_count + tile.channels - 1) // tile.channels)
+    lanes, filters = spread(tl.arange(0, tile.strips), filter_tile * tile.channels + tl.arange(0, tile.channels), layer)
+    real = filters < filter_count
+    reach = layer.outer_ring if layer.per_sample else tl.max(load_radii(radius + filters, real, layer))
+    low, high = live_range(reach, 0, 1, across)
+    first = band * tile.lines
+    if ((first >= high) | (first + tile.lines <= low) | (reach < 0)) & ((band > 0) | (not with_bias)):
+        return
+
+    totals = zero_sums((lanes + filters).shape, dy)
+    sums = (totals,) * (tile.lines * along.kernel)
+    for step in range(
+        split * span, tl.minimum((split + 1) * span, tl.cdiv(batch * blocks * out_sizes[1], tile.strips))
+    ):
+        line, stack = peel_in_loop(index(step, layer) * tile.strips + lanes, out_sizes[1], layer)
+        block, sample = peel_in_loop(stack, blocks, layer)
+        exists = (sample < batch) & real
+        gradients = load_line(
+            dy, out_sizes, filter_count, (sample, block * tile.run, line), filters, exists, tile.run, layer
+        )
+        if with_bias:
+            for i in tl.static_range(tile.run):
+                totals += gradients[i]
+        if layer.per_sample:
+            radii = load_radii(radius + (sample * filter_count + filters), exists, layer)
+        start = block * (tile.run * along.stride) - along.padding
+        updated = ()
+        for j in tl.static_range(tile.lines):
+            place = (sample, start, line * across.stride - across.padding + (first + j) * across.dilation)
+            live = exists & within(first + j - low, high - low)
+            values = load_line(x, in_sizes, layer.groups, place, filters // layer.filters, live, count, layer)
+            for k in tl.static_range(along.kernel):
+                total = sums[j * along.kernel + k]
+                for i in tl.static_range(tile.run):
+                    total = tl.fma(gradients[i], values[i * along.stride + k * along.dilation], total)
+                if layer.per_sample:
+                    ring = tl.maximum(axis_ring(first + j, across), axis_ring(k, along))
+                    total = tl.where(ring <= radii, total, sums[j * along.kernel + k])
+                updated += (total,)
+        sums = updated
+
+    partials += split.to(tl.int64) * (filter_count * (layer.taps + with_bias))
+    # Rotating the sums through a real loop keeps the stores few: compile time grows faster than their number.
+    for tap_across in range(first, tl.minimum(first + tile.lines, across.kernel)):
+        for k in tl.static_range(along.kernel):
+            at = filters * layer.taps + tap_number(k, tap_across, layer)
+            tl.store(partials + at, tl.sum(sums[k], strip_axis, keep_dims=True), real)
+        rotated = ()
+        for k in tl.static_range(tile.lines * along.kernel):
+            rotated += (sums[(k + along.kernel) % (tile.lines * along.kernel)],)
+        sums = rotated
+    if with_bias:
+        total = tl.sum(totals, strip_axis, keep_dims=True)
+        tl.store(partials + filter_count * layer.taps + filters, total, real & (band == 0))

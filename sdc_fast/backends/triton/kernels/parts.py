@@ -1,0 +1,155 @@
+"""Device functions that the kernels share: radii, ring geometry and tiles of maps."""
+
+import triton
+import triton.language as tl
+
+# Kernels are not specialised on these, so a new batch or image size compiles nothing.
+SIZES = ("batch", "height", "width", "out_height", "out_width", "span", "splits")
+# These small operands are read where they lie, at any alignment.
+UNALIGNED = ("radius", "scale", "bias")
+kernel = triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=UNALIGNED)
+
+
+@triton.jit
+def index(value: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    """Give an integer the width that the layer's offsets need."""
+    return tl.cast(value, tl.int64 if layer.wide else tl.int32)
+
+
+@triton.jit
+def peel(number: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """Split off the fastest-running digit of a mixed-radix number: return it, and the rest."""
+    return number % count, number // count
+
+
+@triton.jit
+def peel_in_loop(number: tl.tensor, count: tl.tensor, layer: tl.constexpr) -> tl.tuple:
+    """`peel` with the division hoisted: a 32-bit reciprocal gives the quotient, or one less."""
+    if layer.wide:
+        digit, rest = peel(number, count)
+    else:
+        reciprocal = tl.full((), 0xFFFFFFFF, tl.uint32) // tl.cast(count, tl.uint32)
+        rest = tl.umulhi(tl.cast(number, tl.uint32), reciprocal).to(tl.int32)
+        digit = number - rest * count
+        rest = tl.where(digit >= count, rest + 1, rest)
+        digit = tl.where(digit >= count, digit - count, digit)
+    return digit, rest
+
+
+@triton.jit
+def within(position: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Say whether 0 <= position < size. As an unsigned number a negative one is too large, so one comparison does."""
+    return tl.cast(position, tl.uint32) < tl.cast(size, tl.uint32)
+
+
+@triton.jit
+def zero_sums(shape: tl.constexpr, operand: tl.tensor) -> tl.tensor:
+    """Start sums over an operand's elements: in float64 for float64, and otherwise in float32."""
+    return tl.full(shape, 0, tl.float64 if operand.dtype.element_ty == tl.float64 else tl.float32)
+
+
+@triton.jit
+def load_radii(pointers: tl.tensor, mask: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    """Load radii clamped to -1..R, and -1 where masked."""
+    raw = tl.load(pointers, mask, layer.radius_offset - 1)
+    clamped = tl.minimum(tl.maximum(raw, layer.radius_offset - 1), layer.radius_offset + layer.outer_ring)
+    return clamped.to(tl.int32) - layer.radius_offset
+
+
+@triton.jit
+def largest_radii(
+    pointers: tl.tensor, mask: tl.tensor, count: tl.tensor, step: tl.constexpr, layer: tl.constexpr
+) -> tl.tensor:
+    """Return, for each pointer, the largest of `count` radii that lie `step` apart."""
+    largest = tl.full((16, pointers.shape[0]), -1, tl.int32)
+    for first in range(0, count, 16):
+        position = index(first + tl.arange(0, 16), layer)[:, None]
+        radii = load_radii(pointers[None, :] + position * step, mask[None, :] & (position < count), layer)
+        largest = tl.maximum(largest, radii)
+    return tl.max(largest, 0)
+
+
+@triton.jit
+def filters_at(slots: tl.tensor, radius: tl.tensor, layer: tl.constexpr, sort: tl.constexpr) -> tl.tensor:
+    """Name the filter in each slot of a group, whose radii start at `radius`. A slot past the last keeps its number.
+
+    `sort` is 0 for the given order, or a power of two that covers the group for falling radius. Each program repeats
+    this stable counting sort: it is cheaper than a launch, and leaves nothing to store.
+    """
+    filters = slots
+    if sort:
+        everyone = tl.arange(0, sort)
+        radii = load_radii(radius + everyone, everyone < layer.filters, layer)
+        ranks = everyone
+        placed = 0
+        for passed in range(layer.outer_ring + 2):
+            hits = (radii == layer.outer_ring - passed).to(tl.int32)
+            ranks = tl.where(hits != 0, placed + tl.cumsum(hits, 0) - 1, ranks)
+            placed += tl.sum(hits, 0)
+        filters = tl.sum(tl.where(ranks[None, :] == slots.to(tl.int32)[:, None], everyone[None, :], 0), 1)
+        filters = tl.where(slots < layer.filters, filters, slots)
+    return filters
+
+
+@triton.jit
+def axis_ring(tap: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.maximum(2 * tap - (axis.kernel - 1), (axis.kernel - 1) - 2 * tap) // 2
+
+
+@triton.jit
+def tap_ring(tap: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    """Return the ring of a tap, numbered row by row."""
+    column, row = peel(tap, layer.columns.kernel)
+    return tl.maximum(axis_ring(row, layer.rows), axis_ring(column, layer.columns))
+
+
+@triton.jit
+def live_range(radius: tl.tensor, first: tl.tensor, period: tl.constexpr, axis: tl.constexpr) -> tl.tuple:
+    """Return the range of j for which tap `first + j * period` of an axis lies within the radius."""
+    low = tl.maximum((axis.kernel - 1) // 2 - radius, 0)
+    high = tl.maximum(axis.kernel - low, low)
+    return tl.cdiv(tl.maximum(low - first, 0), period), tl.cdiv(tl.maximum(high - first, 0), period)
+
+
+@triton.jit
+def phase_origin(phase: tl.tensor, axis: tl.constexpr) -> tl.tuple:
+    """Return the first tap that reaches input position `phase`, and the output that it comes from.
+
+    Positions a whole number of strides further on meet the same taps. With no such tap, it lies past the kernel.
+    """
+    first = tl.full((), axis.kernel, phase.dtype)
+    for tap in tl.static_range(min(axis.period, axis.kernel)):
+        first = tl.where((phase + axis.padding - tap * axis.dilation) % axis.stride == 0, tap, first)
+    return first, (phase + axis.padding - first * axis.dilation) // axis.stride
+
+
+@triton.jit
+def pixel_offsets(
+    sample: tl.tensor, pixel: tl.tensor, plane: tl.tensor, depth: tl.constexpr, layer: tl.constexpr
+) -> tl.tensor:
+    """Locate channel 0 of pixels in maps of `depth` channels with `plane` pixels each."""
+    return (sample * plane + pixel) * depth if layer.channels_last else sample * plane * depth + pixel
+
+
+@triton.jit
+def channel_offsets(channel: tl.tensor, plane: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    return channel if layer.channels_last else channel * plane
+
+
+@triton.jit
+def spread(pixels: tl.tensor, channels: tl.tensor, layer: tl.constexpr) -> tl.tuple:
+    """Lay two vectors along the axes of a tile, with the one that is adjacent in memory last.
+
+    Where Triton cannot prove addresses consecutive it runs a warp along the last axis, so this keeps gathers coalesced.
+    """
+    if layer.channels_last:
+        pixels, channels = pixels[:, None], channels[None, :]
+    else:
+        pixels, channels = pixels[None, :], channels[:, None]
+    return pixels, channels
+
+
+@triton.jit
+def turn(tile: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    """Go between a `spread` tile and one of pixels by channels."""
+    return tile if layer.channels_last else tl.trans(tile)

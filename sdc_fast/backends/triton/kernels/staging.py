@@ -1,0 +1,149 @@
+"""The copies before a pass and the sum after one. All are bound by memory, and none does a convolution's arithmetic."""
+
+import triton.language as tl
+
+from sdc_fast.backends.triton.kernels.parts import (
+    channel_offsets,
+    filters_at,
+    index,
+    kernel,
+    largest_radii,
+    load_radii,
+    peel,
+    pixel_offsets,
+    spread,
+    tap_ring,
+    zero_sums,
+)
+
+
+@kernel
+def pack_weight(
+    w: tl.tensor,
+    radius: tl.tensor,
+    scale: tl.tensor,
+    packed: tl.tensor,
+    layer: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """packed[tap, group, channel, slot] = the scaled weight of the slot's filter if the tap is live, else 0.
+
+    Filters become adjacent, as tensor cores want the summed axis and depthwise kernels their vectors. Per-sample
+    radii are left to the kernel that reads the copy. A program moves a tile of a filter's elements by filters.
+    """
+    filter_size: tl.constexpr = layer.taps * layer.channels
+    element_tile, rest = peel(index(tl.program_id(0), layer), (filter_size + tile.channels - 1) // tile.channels)
+    filter_tile, group = peel(rest, (layer.filters + tile.filters - 1) // tile.filters)
+    slots = filter_tile * tile.filters + tl.arange(0, tile.filters)
+    filters = (group * layer.filters + filters_at(slots, radius + group * layer.filters, layer, tile.sort))[:, None]
+    elements = (element_tile * tile.channels + tl.arange(0, tile.channels))[None, :]
+    if layer.channels_last:
+        channels, taps = peel(elements, layer.channels)
+    else:
+        taps, channels = peel(elements, layer.taps)
+    exists = (slots < layer.filters)[:, None] & (elements < filter_size)
+    rings = tap_ring(taps, layer)
+
+    weights = tl.load(w + (filters * filter_size + elements), exists, 0.0).to(zero_sums((), w).dtype)
+    if layer.per_connection:
+        weights = tl.where(
+            load_radii(radius + (filters * layer.channels + channels), exists, layer) >= rings, weights, 0.0
+        )
+    elif not layer.per_sample:
+        weights = tl.where(load_radii(radius + filters, (slots < layer.filters)[:, None], layer) >= rings, weights, 0.0)
+    if scale is not None:
+        weights *= tl.load(scale + rings, elements < filter_size, 0.0)
+    at = ((taps * layer.groups + group) * layer.channels + channels) * layer.filters + slots[:, None]
+    tl.store(packed + at, weights.to(packed.dtype.element_ty), exists)
+
+
+@kernel
+def stage_gradient(
+    dy: tl.tensor,
+    radius: tl.tensor,
+    staged: tl.tensor,
+    batch: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    span: tl.tensor,
+    layer: tl.constexpr,
+    tile: tl.constexpr,
+    clear: tl.constexpr,
+) -> None:
+    """staged[pixel, slot] = dy[pixel, the slot's filter]; with `clear`, 0 for a filter that has no taps.
+
+    Gathering once here lets both gradient kernels load whole vectors. A program owns a tile of filters and `span`
+    tiles of pixels, over which it spreads the cost of its sort.
+    """
+    filter_tile, rest = peel(index(tl.program_id(0), layer), (layer.filters + tile.filters - 1) // tile.filters)
+    group, split = peel(rest, layer.groups)
+    plane = index(out_height, layer) * out_width
+    slots = filter_tile * tile.filters + tl.arange(0, tile.filters)
+    real = slots < layer.filters
+    filters = group * layer.filters + filters_at(slots, radius + group * layer.filters, layer, tile.sort)
+    kept = real
+    if clear:
+        count: tl.constexpr = layer.channels if layer.per_connection else 1
+        kept = largest_radii(radius + filters * count, real, count, 1, layer) >= 0
+    for step in range(split * span, tl.minimum((split + 1) * span, tl.cdiv(batch * plane, tile.pixels))):
+        pixel, sample = peel(index(step, layer) * tile.pixels + tl.arange(0, tile.pixels), plane)
+        pixels = pixel_offsets(sample, pixel, plane, layer.groups * layer.filters, layer)
+        at, source = spread(pixels, channel_offsets(filters, plane, layer), layer)
+        at, target = spread(pixels, channel_offsets(group * layer.filters + slots, plane, layer), layer)
+        exists, reals = spread(sample < batch, real, layer)
+        exists, keeps = spread(sample < batch, kept, layer)
+        gradients = tl.load(dy + (at + source), exists & reals, 0.0)
+        tl.store(staged + (at + target), tl.where(keeps, gradients, 0.0), exists & reals)
+
+
+@kernel
+def sum_partials(
+    partials: tl.tensor,
+    radius: tl.tensor,
+    scale: tl.tensor,
+    dw: tl.tensor,
+    db: tl.tensor,
+    batch: tl.tensor,
+    splits: tl.tensor,
+    layer: tl.constexpr,
+    lanes: tl.constexpr,
+    size: tl.constexpr,
+) -> None:
+    """dw = scale * the sum of the splits' partial sums where a tap is live, else exactly 0; db likewise.
+
+    A split holds [filter, tap, channel] and then, if there is a db, [filter]. Dead taps' partial sums may never have
+    been written, and are selected away. A program owns `size` elements, and adds the splits in `lanes` interleaved
+    sums, in an order that is the same on every run.
+    """
+    filter_count: tl.constexpr = layer.groups * layer.filters
+    weight_size: tl.constexpr = filter_count * layer.taps * layer.channels
+    split_size: tl.constexpr = weight_size if db is None else weight_size + filter_count
+    elements = index(tl.program_id(0), layer) * size + tl.arange(0, size)
+    sums = zero_sums((lanes, size), partials)
+    for first in range(0, splits, lanes):
+        split = (first + tl.arange(0, lanes)).to(tl.int64)[:, None]
+        sums += tl.load(
+            partials + split * split_size + elements[None, :], (split < splits) & (elements < split_size)[None, :], 0.0
+        )
+    totals = tl.sum(sums, 0)
+    if db is not None:
+        tl.store(
+            db + (elements - weight_size),
+            totals.to(db.dtype.element_ty),
+            (elements >= weight_size) & (elements < split_size),
+        )
+
+    exists = elements < weight_size
+    channels, rest = peel(elements, layer.channels)
+    taps, filters = peel(rest, layer.taps)
+    if layer.per_sample:
+        radii = largest_radii(radius + filters, exists, batch, filter_count, layer)
+    else:
+        radii = load_radii(
+            radius + (filters * layer.channels + channels if layer.per_connection else filters), exists, layer
+        )
+    rings = tap_ring(taps, layer)
+    if scale is not None:
+        totals *= tl.load(scale + rings)
+    at = elements if layer.channels_last else (filters * layer.channels + channels) * layer.taps + taps
+    tl.store(dw + at, tl.where(rings <= radii, totals, 0.0).to(dw.dtype.element_ty), exists)
