@@ -26,8 +26,6 @@ def _objection(name: str, problem: Problem) -> str | None:
     home = "cpu" if name == "cpu" else "cuda"
     if problem.device.type != home:
         return f"auto uses it only for {home} tensors"
-    if name == "cpu" and not hasattr(registry.load(name), "pays"):  # TEMPORARY
-        return "not built"
     return registry.load(name).refusal(problem)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 
 from torch import Tensor
 
+from sdc_fast.arguments import prepare, settle
 from sdc_fast.backends import auto, registry
 from sdc_fast.backends.contest import GRADIENTS, Decision
 from sdc_fast.backends.plan import Choice
@@ -12,6 +13,7 @@ from sdc_fast.backends.protocol import Pass
 from sdc_fast.backends.selection import check_name, entrants, fixed_plan, select
 from sdc_fast.backends.tuner import FORWARD, Call, Tuner
 from sdc_fast.problem import Problem
+from sdc_fast.rings import check_rate
 
 
 class Verdict(NamedTuple):
@@ -62,22 +64,10 @@ def explain(
         >>> explain(x, w, torch.tensor([1, 0])).forward.backend
         'masked'
     """
-    check_name(backend)
-    from sdc_fast import functional as f, operands as o  # TEMPORARY
-    import torch
-    from sdc_fast.problem import Settings, describe, looks_channels_last
-
-    o.check_operands(input, weight, radius, bias, ring_scale)
-    stride, dilation = f.pair("stride", stride), f.pair("dilation", dilation)
-    if isinstance(padding, str):
-        input, padding = f.pad_by_name(input, padding, weight.shape[2:], stride, dilation)
-    input = input if input.dim() == 4 else input[None]
-    if torch.is_autocast_enabled(input.device.type):
-        input, weight = (t.to(torch.get_autocast_dtype(input.device.type)) for t in (input, weight))
-    settings = Settings(stride, f.pair("padding", padding), dilation, groups, 0, tuning_rate)
-    last = any(looks_channels_last(t.shape, t.stride()) for t in (input, weight))
-    problem = describe(input.shape, weight.shape, radius.shape, settings, last, input.dtype, input.device)
-    return explain_problem(backend, problem, Call(input, weight, radius, ring_scale, bias))
+    input, radius, scale, settings = settle(input, weight, radius, bias, stride, padding, dilation, groups, ring_scale)
+    settings = settings._replace(tuning_rate=None if tuning_rate is None else check_rate(tuning_rate))
+    problem, input, weight, bias, scale = prepare(input, weight, radius, bias, scale, settings)
+    return explain_problem(check_name(backend), problem, Call(input, weight, radius, scale, bias))
 
 
 def explain_problem(name: str, problem: Problem, call: Call) -> Explanation:
@@ -89,10 +79,8 @@ def explain_problem(name: str, problem: Problem, call: Call) -> Explanation:
     if plan is None:
         tuner = cast(Tuner, select(name, problem))
         forward = tuner.decide(FORWARD, lambda: call)
-        backward = tuner.decide(
-            GRADIENTS,
-            lambda: call._replace(dy=problem.empty(problem.output_shape).fill_(1), needs_bias=call.bias is not None),
-        )
+        dy = problem.empty(problem.output_shape).fill_(1)
+        backward = tuner.decide(GRADIENTS, lambda: call._replace(dy=dy, needs_bias=call.bias is not None))
         decisions = (forward, backward, backward)
     else:
         reason = "the only candidate" if len(names) == 1 else "the rule for the CPU"
