@@ -1,0 +1,229 @@
+// What all kernels share: their arguments, number formats, vector access, and the geometry of taps and rings.
+//
+// A kernel is compiled for one problem. sdc_fast/backends/cuda/plans.py puts the element type T, the integer type
+// Offset, and each upper-case constant that is not defined in these files ahead of the source. Only the batch size and
+// the number of splits arrive at run time. Nothing from the CUDA toolkit is included, so NVRTC alone builds it.
+//
+// The forward pass reads "source" maps x and writes "target" maps y. The input gradient is the same loop with
+// TRANSPOSED set: its source is dy and its target dx. The weight gradient reads x as source and dy as target.
+
+struct Half {
+  unsigned short bits;
+};
+struct BFloat {
+  unsigned short bits;
+};
+
+struct Arguments {
+  const T* source;
+  const void* other;  // The weight; dy for a weight gradient's partial sums; those sums for finish.cu.
+  const long long* radius;
+  const float* scale;  // One factor a ring, or null.
+  T* bias;             // The bias, or its gradient, or null.
+  void* result;
+  long long batch;
+  long long splits;  // How many blocks share the tiles of the same channels.
+};
+
+constexpr int WARP = 32;
+constexpr int TAPS = KERNEL_H * KERNEL_W;
+constexpr int CHANNELS = GROUPS * GROUP_CHANNELS;
+constexpr int FILTERS = GROUPS * GROUP_FILTERS;
+constexpr Offset WEIGHTS = Offset(FILTERS) * GROUP_CHANNELS * TAPS;
+// One split's partial sums: the weight gradient in the weight's memory order, then the bias gradient.
+constexpr Offset PARTIALS = WEIGHTS + FILTERS;
+
+constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int greater(int a, int b) { return a > b ? a : b; }
+constexpr int floor_div(int a, int b) { return a >= 0 ? a / b : -((b - 1 - a) / b); }
+constexpr int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
+constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
+
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define INLINE __forceinline__
+
+// Number formats. All arithmetic is in float32.
+
+#ifdef __CUDA_ARCH__
+INLINE float widen(Half value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+INLINE void narrow(Half& to, float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(value)); }
+#else
+INLINE float widen(Half value) { return __builtin_bit_cast(_Float16, value); }
+INLINE void narrow(Half& to, float value) { to = __builtin_bit_cast(Half, _Float16(value)); }
+#endif
+
+INLINE float widen(BFloat value) { return __uint_as_float(unsigned(value.bits) << 16); }
+INLINE void narrow(BFloat& to, float value) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(value));
+#else
+  const unsigned bits = __float_as_uint(value);
+  to.bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
+#endif
+}
+
+INLINE float widen(float value) { return value; }
+INLINE void narrow(float& to, float value) { to = value; }
+
+// Vector access: N elements move in one instruction, so their address is a multiple of their size.
+
+template <int BYTES> struct Word;
+template <> struct Word<2> { using Type = unsigned short; };
+template <> struct Word<4> { using Type = unsigned; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<16> { using Type = uint4; };
+
+template <class Element, int N>
+union Pack {
+  using Bits = typename Word<N * sizeof(Element)>::Type;
+  Bits bits;
+  Element at[N];
+};
+
+// Read maps[offset] onwards through the read-only cache, or give zeros without touching memory.
+template <int N>
+INLINE Pack<T, N> fetch(const T* maps, Offset offset, bool wanted) {
+  Pack<T, N> pack = {};
+  if (wanted) pack.bits = __ldg(reinterpret_cast<const typename Pack<T, N>::Bits*>(maps + offset));
+  return pack;
+}
+
+template <int N>
+INLINE void store(T* to, const float* values) {
+  Pack<T, N> pack;
+  UNROLLED for (int i = 0; i < N; ++i) narrow(pack.at[i], values[i]);
+  *reinterpret_cast<typename Pack<T, N>::Bits*>(to) = pack.bits;
+}
+
+template <int N>
+struct alignas(4 * N) Floats {
+  float at[N];
+};
+
+// Copy COUNT floats from shared memory to registers, N at a time. Loads of values that go unused are compiled away.
+template <int COUNT, int N>
+INLINE void read_shared(float* values, const float* from) {
+  UNROLLED for (int i = 0; i < COUNT; i += N) {
+    const Floats<N> floats = *reinterpret_cast<const Floats<N>*>(from + i);
+    UNROLLED for (int j = 0; j < N; ++j) values[i + j] = floats.at[j];
+  }
+}
+
+template <int COUNT, int N>
+INLINE void write_shared(float* to, const float* values) {
+  UNROLLED for (int i = 0; i < COUNT; i += N) {
+    Floats<N> floats;
+    UNROLLED for (int j = 0; j < N; ++j) floats.at[j] = values[i + j];
+    *reinterpret_cast<Floats<N>*>(to + i) = floats;
+  }
+}
+
+// Geometry.
+
+// How target position `at` and tap `tap` find their source position along one axis.
+template <int SOURCE, int SIZE, int STRIDE, int PADDING, int DILATION>
+struct Axis {
+  // A strided input gradient meets a source position only at every TAP_STEP-th tap, each SOURCE_STEP further on.
+  static constexpr int TAP_STEP = TRANSPOSED ? STRIDE / gcd(STRIDE, DILATION) : 1;
+  static constexpr int SOURCE_STEP = TRANSPOSED ? -DILATION / gcd(STRIDE, DILATION) : DILATION;
+
+  static constexpr bool meets(int at, int tap) { return !TRANSPOSED || (at + PADDING - tap * DILATION) % STRIDE == 0; }
+  static constexpr int source(int at, int tap) {
+    return TRANSPOSED ? (at + PADDING - tap * DILATION) / STRIDE : at * STRIDE - PADDING + tap * DILATION;
+  }
+  static constexpr bool inside(int position) { return unsigned(position) < unsigned(SOURCE); }
+  // How far the source moves when the target moves by `steps`, which if TRANSPOSED is a multiple of the stride.
+  static constexpr int shift(int steps) { return TRANSPOSED ? steps / STRIDE : steps * STRIDE; }
+  static constexpr int lowest(int at) {
+    return TRANSPOSED ? ceil_div(at + PADDING - (SIZE - 1) * DILATION, STRIDE) : source(at, 0);
+  }
+  static constexpr int highest(int at) { return TRANSPOSED ? floor_div(at + PADDING, STRIDE) : source(at, SIZE - 1); }
+
+  static constexpr int ring(int tap) { return greater(2 * tap - (SIZE - 1), SIZE - 1 - 2 * tap) / 2; }
+  static constexpr int first_live(int radius) { return greater(0, (SIZE - 1) / 2 - radius); }
+  static constexpr int last_live(int radius) { return SIZE - 1 - first_live(radius); }
+};
+
+using Rows = Axis<SOURCE_H, KERNEL_H, STRIDE_H, PADDING_H, DILATION_H>;
+using Columns = Axis<SOURCE_W, KERNEL_W, STRIDE_W, PADDING_W, DILATION_W>;
+
+constexpr int OUTER_RING = (greater(KERNEL_H, KERNEL_W) - 1) / 2;
+constexpr int ring_of(int tap) { return greater(Rows::ring(tap / KERNEL_W), Columns::ring(tap % KERNEL_W)); }
+
+template <int DEPTH, int HEIGHT, int WIDTH>
+struct Maps {
+  static constexpr int H = HEIGHT, W = WIDTH;
+  static constexpr Offset offset(Offset sample, int channel, int row, int column) {
+    return CHANNELS_LAST ? ((sample * H + row) * W + column) * DEPTH + channel
+                         : ((sample * DEPTH + channel) * H + row) * W + column;
+  }
+};
+
+using Source = Maps<TRANSPOSED ? FILTERS : CHANNELS, SOURCE_H, SOURCE_W>;
+using Target = Maps<TRANSPOSED ? CHANNELS : FILTERS, TARGET_H, TARGET_W>;
+
+constexpr Offset weight_offset(int filter, int channel, int tap) {
+  return CHANNELS_LAST ? (Offset(filter) * TAPS + tap) * GROUP_CHANNELS + channel
+                       : (Offset(filter) * GROUP_CHANNELS + channel) * TAPS + tap;
+}
+
+// Radii.
+
+INLINE int radius_of(const Arguments& args, int filter) {
+  const long long stored = __ldg(args.radius + filter);
+  if (stored < RADIUS_OFFSET) return -1;
+  return stored > RADIUS_OFFSET + OUTER_RING ? OUTER_RING : int(stored) - RADIUS_OFFSET;
+}
+
+INLINE float scale_of(const Arguments& args, int ring) { return args.scale ? __ldg(args.scale + ring) : 1.0f; }
+
+// A live tap's scaled weight. A dead tap's is zero, and is never read.
+INLINE float live_weight(const Arguments& args, int filter, int channel, int tap, int radius) {
+  const int ring = ring_of(tap);
+  if (ring > radius) return 0.0f;
+  const T weight = fetch<1>(static_cast<const T*>(args.other), weight_offset(filter, channel, tap), true).at[0];
+  return widen(weight) * scale_of(args, ring);
+}
+
+template <int N>
+struct Constant {
+  static constexpr int VALUE = N;
+};
+
+// Register indices must be known when compiling, so an inner loop has one copy for each of a few radii. Four copies
+// are exact up to 7x7; more would cost compile time, and on larger kernels save little.
+constexpr int RADIUS_COPIES = lesser(OUTER_RING + 1, 4);
+
+// Call the smallest copy of `body` that covers `radius`, or none for a filter with no taps.
+template <int COPY = 1, class Body>
+INLINE void with_radius(int radius, Body body) {
+  constexpr int COVERED = ceil_div(COPY * (OUTER_RING + 1), RADIUS_COPIES) - 1;
+  if (COPY == 1 && radius < 0) return;
+  if constexpr (COPY == RADIUS_COPIES) {
+    body(Constant<COVERED>());
+  } else if (radius <= COVERED) {
+    body(Constant<COVERED>());
+  } else {
+    with_radius<COPY + 1>(radius, body);
+  }
+}
+
+// The target is cut into tiles of TILE_SAMPLES x TILE_H x TILE_W, numbered in memory order.
+struct Corner {
+  Offset sample;
+  int row, column;
+};
+
+template <int TILE_SAMPLES, int TILE_H, int TILE_W>
+struct Tiling {
+  static constexpr int DOWN = ceil_div(TARGET_H, TILE_H), ACROSS = ceil_div(TARGET_W, TILE_W);
+  static INLINE Offset count(Offset batch) { return (batch + TILE_SAMPLES - 1) / TILE_SAMPLES * DOWN * ACROSS; }
+  static INLINE Corner corner(Offset tile) {
+    return {tile / ACROSS / DOWN * TILE_SAMPLES, int(tile / ACROSS % DOWN) * TILE_H, int(tile % ACROSS) * TILE_W};
+  }
+};

@@ -1,0 +1,95 @@
+// What the two lane kernels share. They serve channels-last depthwise layers whose kernel fits in registers.
+//
+// The LANES lanes of a worker take neighbouring channels, VECTOR each, so every load and store is coalesced as it stands
+// and no map passes through shared memory. A worker walks over tiles of TILE_H x TILE_W pixels, with one source row at a
+// time in registers. These layers are bound by memory traffic, which a sort by radius would scatter: a block works to
+// the largest radius among its channels, and a lane with no taps loads nothing.
+
+#include "common.cuh"
+
+constexpr int WORKERS = THREADS / LANES;
+constexpr int BLOCK_CHANNELS = LANES * VECTOR;
+constexpr int CHANNEL_BLOCKS = ceil_div(CHANNELS, BLOCK_CHANNELS);
+
+using Tiles = Tiling<1, TILE_H, TILE_W>;
+
+struct Lane {
+  int first_channel;  // The block's.
+  int slot;           // This thread's first channel within the block.
+  int worker;
+  Offset split;
+
+  INLINE Lane()
+      : first_channel(blockIdx.x % CHANNEL_BLOCKS * BLOCK_CHANNELS),
+        slot(threadIdx.x % LANES * VECTOR),
+        worker(threadIdx.x / LANES),
+        split(blockIdx.x / CHANNEL_BLOCKS) {}
+
+  INLINE int channel() const { return first_channel + slot; }
+
+  template <class Visit>
+  INLINE void for_tiles(const Arguments& args, Visit visit) const {
+    const Offset tiles = channel() < CHANNELS ? Tiles::count(args.batch) : 0, step = Offset(args.splits) * WORKERS;
+    ROLLED for (Offset tile = split * WORKERS + worker; tile < tiles; tile += step) visit(Tiles::corner(tile));
+  }
+
+  // Put the radii of the block's channels into `radii`, and return the largest.
+  INLINE int share_radii(const Arguments& args, int* radii) const {
+    const int thread = threadIdx.x;
+    if (thread < BLOCK_CHANNELS) {
+      radii[thread] = first_channel + thread < CHANNELS ? radius_of(args, first_channel + thread) : -1;
+    }
+    __syncthreads();  // The radii are there.
+    int largest = -1;
+    for (int i = 0; i < BLOCK_CHANNELS; ++i) largest = greater(largest, radii[i]);
+    return largest;
+  }
+
+  INLINE bool has_taps(const int* radii) const { return radii[slot] >= 0 || radii[slot + VECTOR - 1] >= 0; }
+};
+
+// Call visit(row, column, offset, inside) for each pixel of a tile in one channel.
+template <class Visit>
+INLINE void for_pixels(Corner tile, int channel, Visit visit) {
+  const Offset base = Target::offset(tile.sample, channel, tile.row, tile.column);
+  UNROLLED for (int row = 0; row < TILE_H; ++row) {
+    UNROLLED for (int column = 0; column < TILE_W; ++column) {
+      const bool inside = (TARGET_H % TILE_H == 0 || tile.row + row < TARGET_H) &&
+                          (TARGET_W % TILE_W == 0 || tile.column + column < TARGET_W);
+      visit(row, column, base + Target::offset(0, 0, row, column), inside);
+    }
+  }
+}
+
+// Call product(row, column, tap, v, value) for each pixel of a tile, each tap that RADIUS keeps and each of the thread's
+// channels v. Loads of values that go unused are compiled away, and so are products with padding that is known.
+template <int RADIUS, class Product>
+INLINE void slide(const T* source, Corner tile, int channel, bool wanted, Product product) {
+  constexpr int TOP = Rows::lowest(0), BOTTOM = Rows::highest(TILE_H - 1);
+  constexpr int LEFT = Columns::lowest(0), WINDOW = greater(1, Columns::highest(TILE_W - 1) + 1 - LEFT);
+  const int row_shift = Rows::shift(tile.row), column_shift = Columns::shift(tile.column);
+  const Offset base = Source::offset(tile.sample, channel, row_shift, column_shift);
+  UNROLLED for (int from = TOP; from <= BOTTOM; ++from) {
+    if (Tiles::DOWN == 1 && !Rows::inside(from)) continue;
+    float window[WINDOW][VECTOR];
+    UNROLLED for (int i = 0; i < WINDOW; ++i) {
+      const bool inside = wanted && Rows::inside(row_shift + from) && Columns::inside(column_shift + LEFT + i);
+      const Pack<T, VECTOR> pack = fetch<VECTOR>(source + base, Source::offset(0, 0, from, LEFT + i), inside);
+      UNROLLED for (int v = 0; v < VECTOR; ++v) window[i][v] = widen(pack.at[v]);
+    }
+    UNROLLED for (int row = 0; row < TILE_H; ++row) {
+      const int reach = TRANSPOSED ? row + PADDING_H - from * STRIDE_H : from + PADDING_H - row * STRIDE_H;
+      const int down = reach / DILATION_H;
+      if (reach % DILATION_H || down < Rows::first_live(RADIUS) || down > Rows::last_live(RADIUS)) continue;
+      UNROLLED for (int across = Columns::first_live(RADIUS); across <= Columns::last_live(RADIUS); ++across) {
+        UNROLLED for (int column = 0; column < TILE_W; ++column) {
+          const int at = Columns::source(column, across);
+          if (!Columns::meets(column, across) || (Tiles::ACROSS == 1 && !Columns::inside(at))) continue;
+          UNROLLED for (int v = 0; v < VECTOR; ++v) product(row, column, down * KERNEL_W + across, v, window[at - LEFT][v]);
+        }
+      }
+    }
+  }
+}
+
+static_assert(CHANNELS_LAST && GROUP_CHANNELS == 1 && GROUP_FILTERS == 1 && VECTOR <= 2 && BLOCK_CHANNELS <= THREADS);

@@ -1,0 +1,42 @@
+// Partial sums of the weight and bias gradients of a channels-last depthwise layer. finish.cu adds them up. A thread
+// keeps its channels' sums in registers for all of its tiles; lanes.cuh has the tiling.
+
+#include "lanes.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) lanes_weight_gradient(const Arguments args) {
+  constexpr int PITCH = (TAPS + 1) | 1;
+  __shared__ float gathered[WORKERS][BLOCK_CHANNELS * PITCH];
+  __shared__ int radii[BLOCK_CHANNELS];
+
+  const Lane lane;
+  const int largest = lane.share_radii(args, radii);
+  const bool wanted = lane.has_taps(radii);
+
+  float sums[TAPS + 1][VECTOR] = {};  // The last is for the bias.
+  lane.for_tiles(args, [&](Corner tile) {
+    float dy[TILE_H][TILE_W][VECTOR], tile_sum[VECTOR] = {};
+    for_pixels(tile, lane.channel(), [&](int row, int column, Offset offset, bool inside) {
+      const auto pack = fetch<VECTOR>(static_cast<const T*>(args.other), offset, inside && (wanted || args.bias));
+      UNROLLED for (int v = 0; v < VECTOR; ++v) tile_sum[v] += dy[row][column][v] = widen(pack.at[v]);
+    });
+    with_radius(largest, [&](auto covered) {
+      slide<decltype(covered)::VALUE>(args.source, tile, lane.channel(), wanted,
+                                      [&](int row, int column, int tap, int v, float value) {
+                                        sums[tap][v] = fmaf(value, dy[row][column][v], sums[tap][v]);
+                                      });
+    });
+    UNROLLED for (int v = 0; v < VECTOR; ++v) sums[TAPS][v] += tile_sum[v];
+  });
+
+  UNROLLED for (int v = 0; v < VECTOR; ++v) {
+    UNROLLED for (int i = 0; i <= TAPS; ++i) gathered[lane.worker][(lane.slot + v) * PITCH + i] = sums[i][v];
+  }
+  __syncthreads();  // Every worker's sums are there.
+  float* const partials = static_cast<float*>(args.result) + lane.split * PARTIALS;
+  for (unsigned item = threadIdx.x; item < BLOCK_CHANNELS * (TAPS + 1); item += THREADS) {
+    const int slot = item / (TAPS + 1), i = item % (TAPS + 1), filter = lane.first_channel + slot;
+    float total = 0.0f;
+    UNROLLED for (int worker = 0; worker < WORKERS; ++worker) total += gathered[worker][slot * PITCH + i];
+    if (filter < FILTERS) partials[i < TAPS ? weight_offset(filter, 0, i) : WEIGHTS + filter] = total;
+  }
+}

@@ -1,0 +1,29 @@
+// The forward pass and the input gradient for any geometry. A thread sums one target pixel over its live taps.
+
+#include "plain.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) plain_convolve(const Arguments args) {
+  constexpr int TARGETS = TRANSPOSED ? CHANNELS : FILTERS, GROUP_TARGETS = TARGETS / GROUPS;
+  constexpr int GROUP_SOURCES = TRANSPOSED ? GROUP_FILTERS : GROUP_CHANNELS;
+  const Offset item = Offset(blockIdx.x) * THREADS + threadIdx.x, sample = item / TARGET_W / TARGET_H / TARGETS;
+  if (sample >= args.batch) return;
+  const int column = item % TARGET_W, row = item / TARGET_W % TARGET_H, target = item / TARGET_W / TARGET_H % TARGETS;
+
+  Sum sum;
+  ROLLED for (int within = 0; within < GROUP_SOURCES; ++within) {
+    const int source = target / GROUP_TARGETS * GROUP_SOURCES + within;
+    const int filter = TRANSPOSED ? source : target, channel = TRANSPOSED ? target % GROUP_TARGETS : within;
+    const int radius = radius_of(args, filter);
+    ROLLED for (int down = Rows::first_live(radius); down <= Rows::last_live(radius); ++down) {
+      const int from_row = source_row(row, down);
+      ROLLED for (int across = Columns::first_live(radius); from_row >= 0 && across <= Columns::last_live(radius); ++across) {
+        const int from_column = source_column(column, across);
+        if (from_column < 0) continue;
+        sum.add(element(args.source, Source::offset(sample, source, from_row, from_column)),
+                live_weight(args, filter, channel, down * KERNEL_W + across, radius));
+      }
+    }
+  }
+  const float bias = args.bias ? element(args.bias, target) : 0.0f;
+  narrow(static_cast<T*>(args.result)[Target::offset(sample, target, row, column)], sum.value() + bias);
+}

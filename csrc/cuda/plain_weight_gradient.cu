@@ -1,0 +1,26 @@
+// Partial sums of the weight and bias gradients for any geometry. A thread sums one live weight, or one bias, over
+// every `splits`-th row of dy. finish.cu adds the splits up.
+
+#include "plain.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) plain_weight_gradient(const Arguments args) {
+  const Offset thread = Offset(blockIdx.x) * THREADS + threadIdx.x, split = thread / PARTIALS, item = thread % PARTIALS;
+  const bool is_weight = item < WEIGHTS;
+  const int tap = item % TAPS, channel = item / TAPS % GROUP_CHANNELS;
+  const int filter = is_weight ? item / TAPS / GROUP_CHANNELS : item - WEIGHTS;
+  if (split >= args.splits || (is_weight ? ring_of(tap) > radius_of(args, filter) : !args.bias)) return;
+  const int source = filter / GROUP_FILTERS * GROUP_CHANNELS + channel;
+
+  Sum sum;
+  ROLLED for (Offset line = split; line < args.batch * TARGET_H; line += args.splits) {
+    const Offset sample = line / TARGET_H;
+    const int row = line % TARGET_H, from_row = source_row(row, tap / KERNEL_W);
+    ROLLED for (int column = 0; column < TARGET_W; ++column) {
+      const int from_column = source_column(column, tap % KERNEL_W);
+      if (is_weight && (from_row < 0 || from_column < 0)) continue;
+      sum.add(element(args.other, Target::offset(sample, filter, row, column)),
+              is_weight ? element(args.source, Source::offset(sample, source, from_row, from_column)) : 1.0f);
+    }
+  }
+  static_cast<float*>(args.result)[split * PARTIALS + (is_weight ? weight_offset(filter, channel, tap) : item)] = sum.value();
+}

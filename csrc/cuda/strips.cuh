@@ -1,0 +1,110 @@
+// What the two strip kernels share: the patch in shared memory, a strip's window on it, and the sort by radius.
+//
+// A strip is STRIP neighbouring target pixels of one row. A block's tile is TILE_SAMPLES x TILE_ROWS x TILE_STRIPS
+// strips, and its patch is the source pixels under that tile. The patch holds no rows of padding: threads leave those
+// taps out. When one strip spans the whole row it holds no columns of padding either, and the products with them are
+// dropped when compiling. That is most of the work of a 27x27 kernel on a 14x14 map.
+
+#include "common.cuh"
+
+constexpr int TILE_COLUMNS = TILE_STRIPS * STRIP;
+constexpr int TILE_SLOTS = TILE_SAMPLES * TILE_ROWS * TILE_STRIPS;
+constexpr bool WHOLE_ROW = STRIP >= TARGET_W;
+// A block serves TEAMS x DEPTH target channels. A team is whole warps, and each of its threads serves the same DEPTH.
+constexpr int TEAM_THREADS = THREADS / TEAMS;
+constexpr int BLOCK_DEPTH = TEAMS * DEPTH;
+
+using Tiles = Tiling<TILE_SAMPLES, TILE_ROWS, TILE_COLUMNS>;
+
+// A box of TILE_SAMPLES x ROWS x COLUMNS pixels in each of COUNT channels of `Tensor`, kept as float32 in shared memory.
+// The pitches keep the lanes of a warp on different banks. VECTOR pixels are fetched at once, and ALIGNED floats can be
+// read or written at once.
+template <class Tensor, int COUNT, int ROWS, int COLUMNS, int ROW_PITCH, int SAMPLE_PITCH, int CHANNEL_PITCH, int VECTOR,
+          int ALIGNED>
+struct Box {
+  static constexpr int FLOATS = ceil_div(COUNT * CHANNEL_PITCH, 4) * 4;
+  static constexpr int ACROSS = COLUMNS / VECTOR;
+  static constexpr int PER_CHANNEL = TILE_SAMPLES * ROWS * ACROSS;
+  static constexpr int FETCHES = COUNT * PER_CHANNEL;
+  // A thread starts several loads before it waits for the first. They cost a register or more each.
+  static constexpr int ROUNDS = ceil_div(FETCHES, THREADS * (VECTOR * sizeof(T) > 8 ? 4 : 8));
+  static constexpr int IN_FLIGHT = ceil_div(FETCHES, THREADS * ROUNDS);
+
+  static constexpr int index(int channel, int sample, int row, int column) {
+    return channel * CHANNEL_PITCH + sample * SAMPLE_PITCH + row * ROW_PITCH + column;
+  }
+
+  // Fill the box from `corner` on, with zeros outside the maps. `channel_at` gives -1 for a channel that is not wanted.
+  template <class ChannelAt>
+  static INLINE void stage(float* box, const T* maps, Offset batch, Corner corner, ChannelAt channel_at) {
+    ROLLED for (unsigned round = 0; round < ROUNDS; ++round) {
+      Pack<T, VECTOR> packs[IN_FLIGHT];
+      int places[IN_FLIGHT];
+      UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
+        // Neighbouring threads take neighbouring addresses.
+        const unsigned item = (round * IN_FLIGHT + i) * THREADS + threadIdx.x;
+        const unsigned pixel = CHANNELS_LAST ? item / COUNT : item % PER_CHANNEL;
+        const int slot = CHANNELS_LAST ? item % COUNT : item / PER_CHANNEL;
+        const int across = pixel % ACROSS * VECTOR, down = pixel / ACROSS % ROWS, deep = pixel / (ACROSS * ROWS);
+        const int channel = item < FETCHES ? channel_at(slot) : -1;
+        const int row = corner.row + down, column = corner.column + across;
+        const bool wanted =
+            channel >= 0 && corner.sample + deep < batch && row < Tensor::H && unsigned(column) < unsigned(Tensor::W);
+        packs[i] = fetch<VECTOR>(maps, Tensor::offset(corner.sample + deep, channel, row, column), wanted);
+        places[i] = item < FETCHES ? index(slot, deep, down, across) : -1;
+      }
+      UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
+        float values[VECTOR];
+        UNROLLED for (int j = 0; j < VECTOR; ++j) values[j] = widen(packs[i].at[j]);
+        if (places[i] >= 0) write_shared<VECTOR, lesser(VECTOR, ALIGNED)>(box + places[i], values);
+      }
+    }
+  }
+};
+
+using Patch = Box<Source, CHUNK, PATCH_ROWS, PATCH_COLUMNS, PATCH_ROW_PITCH, PATCH_SAMPLE_PITCH, PATCH_CHANNEL_PITCH,
+                  PATCH_VECTOR, PATCH_ALIGNED>;
+
+INLINE Corner patch_corner(Corner tile) {
+  return {tile.sample, greater(0, Rows::lowest(tile.row)), Columns::shift(tile.column) + PATCH_LEFT};
+}
+
+// Call product(pixel, tap, value) for each pixel of a strip and each tap of one kernel row that RADIUS keeps. The
+// window is read into registers once and slides under the taps.
+template <int RADIUS, class Product>
+INLINE void slide(const float* patch_row, Product product) {
+  float window[WINDOW];
+  read_shared<WINDOW, PATCH_ALIGNED>(window, patch_row);
+  UNROLLED for (int tap = Columns::first_live(RADIUS); tap <= Columns::last_live(RADIUS); ++tap) {
+    UNROLLED for (int pixel = 0; pixel < STRIP; ++pixel) {
+      const int column = Columns::source(pixel, tap);
+      const bool padding = WHOLE_ROW && (pixel >= TARGET_W || !Columns::inside(column));
+      if (Columns::meets(pixel, tap) && !padding) product(pixel, tap, window[column - PATCH_LEFT]);
+    }
+  }
+}
+
+// List the filters that take places `first` to `first + BLOCK_DEPTH` when a group is sorted by falling radius, and
+// their radii. Places past the group's end get -1 for both. Each block sorts for itself, which spares a launch; the
+// sort is a stable counting sort by one warp. A barrier must follow.
+INLINE void sort_filters(const Arguments& args, int group, int first, int* filters, int* radii) {
+  if (threadIdx.x >= WARP) return;
+  const int lane = threadIdx.x, base = group * GROUP_FILTERS;
+  if (lane < BLOCK_DEPTH && first + lane >= GROUP_FILTERS) filters[lane] = radii[lane] = -1;
+  if constexpr (GROUP_FILTERS == 1) {
+    if (lane == 0) filters[0] = base, radii[0] = radius_of(args, base);
+  } else {
+    int placed = -first;
+    ROLLED for (int radius = OUTER_RING; radius >= -1 && placed < BLOCK_DEPTH; --radius) {
+      ROLLED for (int start = 0; start < GROUP_FILTERS && placed < BLOCK_DEPTH; start += WARP) {
+        const bool mine = start + lane < GROUP_FILTERS && radius_of(args, base + start + lane) == radius;
+        const unsigned found = __ballot_sync(~0u, mine);
+        const int place = placed + __popc(found & ((1u << lane) - 1));
+        if (mine && place >= 0 && place < BLOCK_DEPTH) filters[place] = base + start + lane, radii[place] = radius;
+        placed += __popc(found);
+      }
+    }
+  }
+}
+
+static_assert(BLOCK_DEPTH <= WARP && CHUNK <= THREADS && TEAM_THREADS % WARP == 0);

@@ -1,0 +1,185 @@
+// The forward pass and the input gradient of dense, grouped and depthwise layers, as a direct convolution.
+//
+// A block owns one tile in BLOCK_DEPTH target channels of one group, and walks over the group's source channels CHUNK
+// at a time, with their patch and their live weights in shared memory. A thread keeps one strip of DEPTH channels in
+// registers, so that each value it reads feeds many multiply-adds: 192 for 34 values in a dense 3x3 row, 868 for 89 in a
+// depthwise 31x31 row.
+//
+// Every warp works to one radius, so dead taps fall out of its loops. Forward, the filters are sorted and a team takes
+// the largest radius among its own. In the input gradient the filters are the source channels, and each brings its own.
+
+#include "strips.cuh"
+
+constexpr int GROUP_SOURCES = TRANSPOSED ? GROUP_FILTERS : GROUP_CHANNELS;
+constexpr int GROUP_TARGETS = TRANSPOSED ? GROUP_CHANNELS : GROUP_FILTERS;
+constexpr int GROUP_BLOCKS = ceil_div(GROUP_TARGETS, BLOCK_DEPTH);
+
+// Weights lie as [team][source channel][kernel row][kernel column][DEPTH], so that a thread reads a row in vectors.
+constexpr int WEIGHT_ROW = ceil_div(KERNEL_W * DEPTH, 4) * 4;
+constexpr int WEIGHT_FLOATS = TEAMS * CHUNK * KERNEL_H * WEIGHT_PITCH;
+constexpr int weight_index(int team, int source, int row) {
+  return ((team * CHUNK + source) * KERNEL_H + row) * WEIGHT_PITCH;
+}
+
+// Results leave through shared memory, in turns, so that neighbouring threads write neighbouring addresses.
+constexpr bool TURNS_BY_PIXEL = CHANNELS_LAST && BLOCK_DEPTH > 1;
+constexpr int RESULT_PITCH = BLOCK_DEPTH | 1;
+constexpr int RESULT_FLOATS = TURNS_BY_PIXEL ? TEAM_THREADS * RESULT_PITCH : THREADS * STRIP;
+
+struct Strip {
+  int sample, row, column;  // Within the tile.
+};
+
+constexpr Strip strip_at(unsigned slot) {
+  return {int(slot / (TILE_STRIPS * TILE_ROWS)), int(slot / TILE_STRIPS % TILE_ROWS), int(slot % TILE_STRIPS) * STRIP};
+}
+
+// `radii` belong to the block's target channels, or if TRANSPOSED to the chunk's source channels.
+INLINE void stage_weights(float* weights, const Arguments& args, int group, int start, const int* targets,
+                          const int* radii) {
+  constexpr int CHANNEL_COUNT = TRANSPOSED ? BLOCK_DEPTH : CHUNK;
+  constexpr int FILTER_COUNT = TRANSPOSED ? CHUNK : BLOCK_DEPTH;
+  constexpr int PER_FILTER = CHANNEL_COUNT * TAPS, COUNT = FILTER_COUNT * PER_FILTER;
+  constexpr int ROUNDS = ceil_div(COUNT, THREADS * 6), IN_FLIGHT = ceil_div(COUNT, THREADS * ROUNDS);
+  ROLLED for (unsigned round = 0; round < ROUNDS; ++round) {
+    float values[IN_FLIGHT];
+    int places[IN_FLIGHT];
+    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
+      const unsigned item = (round * IN_FLIGHT + i) * THREADS + threadIdx.x;
+      const unsigned f = item < COUNT ? item / PER_FILTER : 0, within = item % PER_FILTER;
+      const unsigned c = CHANNELS_LAST ? within % CHANNEL_COUNT : within / TAPS;
+      const unsigned tap = CHANNELS_LAST ? within / CHANNEL_COUNT : within % TAPS;
+      const unsigned target = TRANSPOSED ? c : f, source = TRANSPOSED ? f : c;
+      const int filter = TRANSPOSED ? group * GROUP_FILTERS + start + f : targets[f];
+      const int channel = TRANSPOSED ? targets[c] - group * GROUP_CHANNELS : start + c;
+      const bool exists = item < COUNT && unsigned(channel) < unsigned(GROUP_CHANNELS);
+      values[i] = live_weight(args, filter, channel, tap, exists ? radii[f] : -1);
+      const int place = weight_index(target / DEPTH, source, tap / KERNEL_W) + tap % KERNEL_W * DEPTH + target % DEPTH;
+      places[i] = item < COUNT ? place : -1;
+    }
+    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
+      if (places[i] >= 0) weights[places[i]] = values[i];
+    }
+  }
+}
+
+INLINE void write_results(const float (&sums)[DEPTH][STRIP], float* results, const Arguments& args, Corner tile,
+                          const int* targets) {
+  const unsigned team = threadIdx.x / TEAM_THREADS, slot = threadIdx.x % TEAM_THREADS;
+  const auto put = [&](auto count, const float* values, int target, Strip at) {
+    const Offset sample = tile.sample + at.sample;
+    const int channel = targets[target], row = tile.row + at.row, column = tile.column + at.column;
+    if (channel >= 0 && at.sample < TILE_SAMPLES && sample < Offset(args.batch) && row < TARGET_H && column < TARGET_W) {
+      store<decltype(count)::VALUE>(static_cast<T*>(args.result) + Target::offset(sample, channel, row, column), values);
+    }
+  };
+  UNROLLED for (int turn = 0; turn < (TURNS_BY_PIXEL ? STRIP : DEPTH); ++turn) {
+    __syncthreads();  // Everyone has read the last chunk, or the last turn.
+    if constexpr (TURNS_BY_PIXEL) {
+      UNROLLED for (int d = 0; d < DEPTH; ++d) results[slot * RESULT_PITCH + team * DEPTH + d] = sums[d][turn];
+    } else {
+      write_shared<STRIP, gcd(STRIP, 4)>(results + threadIdx.x * STRIP, sums[turn]);
+    }
+    __syncthreads();  // This turn is complete.
+    if constexpr (TURNS_BY_PIXEL) {
+      ROLLED for (unsigned item = threadIdx.x; item < TILE_SLOTS * BLOCK_DEPTH; item += THREADS) {
+        Strip at = strip_at(item / BLOCK_DEPTH);
+        at.column += turn;
+        put(Constant<1>(), results + item / BLOCK_DEPTH * RESULT_PITCH + item % BLOCK_DEPTH, item % BLOCK_DEPTH, at);
+      }
+    } else {
+      ROLLED for (unsigned pixel = slot * TARGET_VECTOR; pixel < TILE_SLOTS * STRIP;
+                  pixel += TEAM_THREADS * TARGET_VECTOR) {
+        float values[TARGET_VECTOR];
+        read_shared<TARGET_VECTOR, lesser(TARGET_VECTOR, 4)>(values, results + team * TEAM_THREADS * STRIP + pixel);
+        const unsigned row = pixel / TILE_COLUMNS;
+        const Strip at = {int(row / TILE_ROWS), int(row % TILE_ROWS), int(pixel % TILE_COLUMNS)};
+        put(Constant<TARGET_VECTOR>(), values, team * DEPTH + turn, at);
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) strips_convolve(const Arguments args) {
+  __shared__ __align__(16) float memory[greater(Patch::FLOATS + WEIGHT_FLOATS, RESULT_FLOATS)];
+  __shared__ int targets[BLOCK_DEPTH];
+  // If TRANSPOSED, two chunks take turns, so that one's radii are written while the other's are still read.
+  __shared__ int radii[TRANSPOSED ? 2 * CHUNK : BLOCK_DEPTH];
+  float* const patch = memory;
+  float* const weights = memory + Patch::FLOATS;
+
+  // Blocks that run together read the same pixels.
+  const int first_target = blockIdx.x % GROUP_BLOCKS * BLOCK_DEPTH, group = blockIdx.x / GROUP_BLOCKS % GROUPS;
+  const Corner tile = Tiles::corner(blockIdx.x / GROUP_BLOCKS / GROUPS), corner = patch_corner(tile);
+  const int thread = threadIdx.x, team = threadIdx.x / TEAM_THREADS;
+  const Strip strip = strip_at(threadIdx.x % TEAM_THREADS);
+  const int row = tile.row + strip.row;
+
+  // The kernel rows that put this strip on the source, not on padding. A thread with no strip has none.
+  int first_tap = KERNEL_H, last_tap = -1;
+  if (strip.sample < TILE_SAMPLES && row < TARGET_H) {
+    UNROLLED for (int tap = 0; tap < KERNEL_H; ++tap) {
+      if (Rows::meets(row, tap) && Rows::inside(Rows::source(row, tap))) first_tap = lesser(first_tap, tap), last_tap = tap;
+    }
+  }
+  const int first_row = Rows::source(row, first_tap) - corner.row;
+
+  float sums[DEPTH][STRIP] = {};
+  if constexpr (TRANSPOSED) {
+    if (thread < BLOCK_DEPTH) {
+      targets[thread] = first_target + thread < GROUP_TARGETS ? group * GROUP_TARGETS + first_target + thread : -1;
+    }
+  } else {
+    sort_filters(args, group, first_target, targets, radii);
+  }
+
+  ROLLED for (int start = 0; start < GROUP_SOURCES; start += CHUNK) {
+    const int first_source = group * GROUP_SOURCES + start;
+    int* const chunk_radii = radii + (TRANSPOSED ? start / CHUNK % 2 * CHUNK : 0);
+    if (TRANSPOSED && thread < CHUNK) {
+      chunk_radii[thread] = start + thread < GROUP_SOURCES ? radius_of(args, first_source + thread) : -1;
+    }
+    __syncthreads();  // The radii are there, and everyone has read the last chunk.
+    if (!TRANSPOSED && radii[0] < 0) break;
+    Patch::stage(patch, args.source, args.batch, corner, [&](int source) {
+      return (TRANSPOSED ? chunk_radii[source] >= 0 : start + source < GROUP_SOURCES) ? first_source + source : -1;
+    });
+    stage_weights(weights, args, group, start, targets, chunk_radii);
+    __syncthreads();  // The chunk is complete.
+
+    const auto add_sources = [&](int radius, int from, int to) {
+      with_radius(radius, [&](auto covered) {
+        const int skipped = ceil_div(greater(0, Rows::first_live(radius) - first_tap), Rows::TAP_STEP);
+        const int begin = first_tap + skipped * Rows::TAP_STEP, end = lesser(last_tap, Rows::last_live(radius));
+        if (begin > end) return;
+        const int top = first_row + skipped * Rows::SOURCE_STEP;
+        ROLLED for (int source = from; source < to; ++source) {
+          int pixels = Patch::index(source, strip.sample, top, Columns::shift(strip.column));
+          const int last_weights = weight_index(team, source, end);
+          ROLLED for (int at = weight_index(team, source, begin); at <= last_weights; at += Rows::TAP_STEP * WEIGHT_PITCH) {
+            float taps[WEIGHT_ROW];
+            read_shared<WEIGHT_ROW, 4>(taps, weights + at);
+            slide<decltype(covered)::VALUE>(patch + pixels, [&](int pixel, int tap, float value) {
+              UNROLLED for (int d = 0; d < DEPTH; ++d) sums[d][pixel] = fmaf(value, taps[tap * DEPTH + d], sums[d][pixel]);
+            });
+            pixels += Rows::SOURCE_STEP * PATCH_ROW_PITCH;
+          }
+        }
+      });
+    };
+    if constexpr (TRANSPOSED) {
+      ROLLED for (int source = 0; source < CHUNK; ++source) add_sources(chunk_radii[source], source, source + 1);
+    } else {
+      add_sources(radii[team * DEPTH], 0, lesser(CHUNK, GROUP_SOURCES - start));
+    }
+  }
+
+  if (!TRANSPOSED && args.bias) {
+    UNROLLED for (int d = 0; d < DEPTH; ++d) {
+      const int filter = targets[team * DEPTH + d];
+      const float bias = widen(fetch<1>(args.bias, filter, filter >= 0).at[0]);
+      UNROLLED for (int pixel = 0; pixel < STRIP; ++pixel) sums[d][pixel] += bias;
+    }
+  }
+  write_results(sums, memory, args, tile, targets);
+}

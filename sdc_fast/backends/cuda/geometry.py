@@ -1,0 +1,106 @@
+"""One pass of a problem as the kernels see it, and what a tiling of it must say. Mirrors csrc/cuda/common.cuh."""
+
+from typing import NamedTuple
+
+from sdc_fast.backends.protocol import Pass
+from sdc_fast.problem import Problem
+
+WARP = 32
+# Four warps, one for each scheduler of a multiprocessor. Small blocks keep several resident, so that one's loads
+# overlap the others' arithmetic.
+THREADS = 128
+# On every card from Maxwell on.
+MULTIPROCESSOR_REGISTERS = 65536
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def resident_blocks(threads: int, registers: int) -> int:
+    """Return how many blocks fit a multiprocessor if a thread needs ``registers``, counting to 1024 threads at most."""
+    per_scheduler = ceil_div(threads, 4 * WARP) * 4 * WARP
+    return max(1, min(MULTIPROCESSOR_REGISTERS // (per_scheduler * round_up(registers, 8)), 1024 // per_scheduler))
+
+
+class Axis(NamedTuple):
+    source: int
+    target: int
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+    transposed: bool
+
+    @property
+    def period(self) -> int:
+        """A tile that is not the only one must be a multiple of this long, so that all meet the same taps."""
+        return self.stride if self.transposed else 1
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation
+
+    def shift(self, steps: int) -> int:
+        return steps // self.stride if self.transposed else steps * self.stride
+
+    def lowest(self, at: int) -> int:
+        if self.transposed:
+            return ceil_div(at + self.padding - self.reach, self.stride)
+        return at * self.stride - self.padding
+
+    def highest(self, at: int) -> int:
+        return (at + self.padding) // self.stride if self.transposed else self.lowest(at) + self.reach
+
+    def span(self, steps: int) -> int:
+        """Return the most source positions that ``steps`` neighbouring targets can span, padding included."""
+        if self.transposed:
+            return (steps - 1 + self.reach) // self.stride + 1
+        return (steps - 1) * self.stride + self.reach + 1
+
+
+class View(NamedTuple):
+    rows: Axis
+    columns: Axis
+    groups: int
+    sources: int  # Channels in a group of the source.
+    targets: int
+    # The batch, rounded up to a power of two so that near sizes share their compiled kernels.
+    batch: int
+    element_bytes: int
+    channels_last: bool
+
+    @property
+    def taps(self) -> int:
+        return self.rows.size * self.columns.size
+
+
+def view(problem: Problem, which: Pass) -> View:
+    transposed = which == Pass.INPUT_GRADIENT
+    order = -1 if transposed else 1
+    source, target = (problem.in_size, problem.out_size)[::order]
+    sources, targets = (problem.group_channels, problem.group_filters)[::order]
+    settings = zip(source, target, problem.kernel_size, problem.stride, problem.padding, problem.dilation, strict=True)
+    rows, columns = (Axis(*values, transposed) for values in settings)
+    batch = 1 << max(0, problem.batch - 1).bit_length()
+    return View(rows, columns, problem.groups, sources, targets, batch, problem.dtype.itemsize, problem.channels_last)
+
+
+class Tiling(NamedTuple):
+    """A kernel's own constants, and how its work is cut up."""
+
+    kernel: str
+    constants: dict[str, int]
+    # The samples, rows and columns of the target that a block takes at once.
+    tile: tuple[int, int, int]
+    # How many blocks cover all channels of one tile.
+    channel_blocks: int
+    # For kernels whose blocks walk over many tiles: how many tiles a block works on side by side; what starting and
+    # ending a block costs, in tiles; and how many terms a tile adds to one thread's sum.
+    workers: int = 1
+    overhead: float = 0.0
+    terms: int = 0

@@ -1,0 +1,53 @@
+"""Tilings for the lane kernels (csrc/cuda/lanes*), which take channels-last depthwise layers with small kernels."""
+
+from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, ceil_div, resident_blocks, round_up
+
+# A thread keeps every tap of its channels in registers: one channel of 9x9, or two of 5x5.
+MOST_TAPS = 81
+MOST_PAIRED_TAPS = 25
+# Larger steps leave neighbouring pixels too few values in common.
+MOST_STEP = 2
+MOST_PADDING = 16
+MOST_EXTENT = 2**29
+# Registers for addresses and loads in flight.
+SPARE_REGISTERS = 48
+
+# The most rows and columns of a tile. Common map sizes are multiples of 7 or 8. A large tile loads each value fewer
+# times; a small one leaves room for more threads.
+STYLES = {"lanes": (4, 8), "small lanes": (2, 8)}
+
+
+def tiling(view: View, most: tuple[int, int], kernel: str) -> Tiling | None:
+    """Tile a pass for ``kernel``, or return None if the layer is not of this kind."""
+    rows, columns = view.rows, view.columns
+    if not view.channels_last or view.sources > 1 or view.targets > 1 or view.taps > MOST_TAPS:
+        return None
+    for axis in (rows, columns):
+        if max(axis.stride, axis.dilation) > MOST_STEP or max(axis.padding, axis.reach) > MOST_PADDING:
+            return None
+        if max(axis.source, axis.target) > MOST_EXTENT:
+            return None
+    # Pairs of 16-bit values fill a whole 128-byte line with one warp's load.
+    vector = 2 if view.element_bytes == 2 and view.groups % 2 == 0 and view.taps <= MOST_PAIRED_TAPS else 1
+    # Half a warp of lanes still reads whole sectors, and wastes less on a channel count such as 144.
+    lanes = min((WARP, WARP // 2), key=lambda count: round_up(view.groups, count * vector))
+    # A forward stride doubles the window, and pairs double everything.
+    halved = vector == 2 or columns.shift(1) > 1
+    height, width = _length(rows, most[0]), _length(columns, most[1] // 2 if halved else most[1])
+    registers = vector * (view.taps + height * width + 2 * columns.span(width)) + SPARE_REGISTERS
+    constants = {
+        "THREADS": THREADS,
+        "MIN_BLOCKS": resident_blocks(THREADS, registers),
+        "LANES": lanes,
+        "VECTOR": vector,
+        "TILE_H": height,
+        "TILE_W": width,
+    }
+    blocks = ceil_div(view.groups, lanes * vector)
+    return Tiling(kernel, constants, (1, height, width), blocks, THREADS // lanes, overhead=1.0, terms=height * width)
+
+
+def _length(axis: Axis, most: int) -> int:
+    """Return the tile length that covers an axis with the fewest products and loads."""
+    lengths = [n for n in range(min(most, axis.target), 0, -1) if n == axis.target or n % axis.period == 0]
+    return min(lengths, key=lambda n: ceil_div(axis.target, n) * (n * axis.size + axis.span(n)))

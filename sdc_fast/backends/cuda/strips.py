@@ -1,0 +1,315 @@
+"""Tilings for the strip kernels (csrc/cuda/strips*), which take any layer whose window fits in shared memory."""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, ceil_div, resident_blocks, round_up
+
+# Four blocks of this much shared memory fit a GTX 1080 Ti's multiprocessor. A block may take the second figure when
+# nothing less will do: 48 KB, less its lists of filters.
+USUAL_FLOATS = 6000
+MOST_FLOATS = 12000
+# Sums that a thread keeps for a weight gradient: 8 filters of 3x3, or one of 9x9.
+MOST_SUMS = 81
+# A strip's window lives in registers, and its loops are unrolled.
+MOST_WINDOW = 96
+MOST_KERNEL_SIZE = 63
+# Beyond these, a tile's 32-bit coordinates could overflow.
+MOST_STEP = 2**16
+MOST_EXTENT = 2**29
+# Rough costs in instructions, against 1 for a multiply-add. Shared memory delivers a quarter as many values a cycle as
+# there are multiply-adds; a fetch from global memory takes index arithmetic; a block has barriers and a prologue.
+READ_COST = 4
+FETCH_COST = 20
+BLOCK_COST = 200
+# Registers for addresses, loop counters and loads in flight.
+SPARE_REGISTERS = 56
+
+
+class Style(NamedTuple):
+    depth: int  # Target channels a thread.
+    longest: int  # The longest strip of a thread that serves one or two channels.
+
+
+# "wide" feeds the most multiply-adds from each value read. "narrow" makes twice the threads with half the registers.
+STYLES = {"wide": Style(8, 32), "narrow": Style(4, 16)}
+LONGEST_DEEP_STRIP = 8
+
+
+class Tile(NamedTuple):
+    samples: int
+    rows: int
+    strips: int
+
+
+class Box(NamedTuple):
+    """A box in shared memory; see `Box` in strips.cuh."""
+
+    rows: int
+    columns: int
+    vector: int
+    aligned: int
+    left: int = 0
+    window: int = 0
+
+    def floats(self, samples: int) -> int:
+        """Return one channel's size, with the most padding that `_pitches` may add."""
+        return samples * (self.rows * (self.columns + self.aligned) + WARP // 2) + WARP // 2
+
+    def fetches(self, samples: int) -> int:
+        return samples * self.rows * self.columns // self.vector
+
+
+def convolution(view: View, style: Style) -> Tiling | None:
+    """Tile the forward pass or the input gradient, or return None if a window does not fit."""
+    rows, columns = view.rows, view.columns
+    depth = _depth(view.targets, style.depth)
+    while depth > 1 and rows.size * _weight_pitch(columns, depth) > USUAL_FLOATS // 2:
+        depth //= 2
+    strip = _strip(view, depth, style)
+    if strip is None:
+        return None
+    team_weights = rows.size * _weight_pitch(columns, depth)
+    teams = max(1, min(THREADS // WARP, ceil_div(view.targets, depth), USUAL_FLOATS // 2 // team_weights))
+    team_threads = THREADS // WARP // teams * WARP
+    threads = teams * team_threads
+    products = depth * strip * view.taps // (rows.period * columns.period)
+
+    def floats(tile: Tile) -> int:
+        return _patch(view, strip, tile).floats(tile.samples) + teams * team_weights
+
+    def cost(tile: Tile) -> float:
+        fetches = _patch(view, strip, tile).fetches(tile.samples) + teams * depth * view.taps
+        return products + FETCH_COST * fetches / threads + BLOCK_COST / view.sources
+
+    tiles = (
+        Tile(min(view.batch, team_threads // (down * across)), down, across)
+        for across in _even_parts(ceil_div(columns.target, strip), team_threads)
+        for down in _even_parts(rows.target, team_threads // across)
+    )
+    tile = _cheapest(view, strip, (fewer for tile in tiles for fewer in _with_fewer_samples(tile)), floats, cost)
+    if tile is None:
+        return None
+    patch = _patch(view, strip, tile)
+    chunk = _depth(view.sources, max(1, min(8, USUAL_FLOATS * 5 // 4 // floats(tile))))
+    slots = list(itertools.product(range(tile.samples), range(tile.rows), range(tile.strips)))[:WARP]
+    lanes = [(0, sample, rows.shift(row), columns.shift(at * strip)) for sample, row, at in slots]
+    registers = depth * strip + min(patch.window, columns.span(strip)) + min(depth * columns.size, 32)
+    constants = {
+        **_shared_constants(view, strip, tile, patch, lanes),
+        "THREADS": threads,
+        "MIN_BLOCKS": resident_blocks(threads, registers + SPARE_REGISTERS),
+        "TEAMS": teams,
+        "DEPTH": depth,
+        "CHUNK": chunk,
+        "WEIGHT_PITCH": _weight_pitch(columns, depth),
+    }
+    blocks = view.groups * ceil_div(view.targets, teams * depth)
+    return Tiling("strips_convolve", constants, (tile.samples, tile.rows, tile.strips * strip), blocks)
+
+
+def weight_gradient(view: View, style: Style) -> Tiling | None:
+    """Tile the weight gradient, or return None if a window does not fit."""
+    rows, columns = view.rows, view.columns
+    depth = _depth(view.targets, max(1, min(style.depth, MOST_SUMS // columns.size)))
+    strip = _strip(view, depth, style)
+    if strip is None:
+        return None
+    # A thread that serves several filters keeps the windows of all its rows at once.
+    whole = depth * view.taps <= MOST_SUMS and (depth == 1 or rows.size * columns.span(strip) <= MOST_WINDOW * 2 // 3)
+    own_rows = rows.size if whole else 1
+    parts = rows.size // own_rows
+    chunk = min(WARP, 1 << (view.sources - 1).bit_length())
+    while chunk > 1 and (chunk * parts > 2 * THREADS or chunk * _least_floats(view, strip) > USUAL_FLOATS * 3 // 4):
+        chunk //= 2
+    teams = max(1, min(THREADS // round_up(chunk * parts, WARP), ceil_div(view.targets, depth)))
+    # With many parts, a block of twice the size leaves each part a quarter of a warp.
+    doubled = parts > THREADS // 8 and columns.size < MOST_FLOATS // (2 * THREADS + 1)
+    slices = max(1, (2 if doubled else 1) * THREADS // WARP // teams * WARP // (chunk * parts))
+    threads = teams * round_up(chunk * slices * parts, WARP)
+    if (own_rows * columns.size + 1) * (threads + 1) > MOST_FLOATS:
+        return None
+    strip_cost = depth * strip * own_rows * columns.size + depth * strip + READ_COST * own_rows * columns.span(strip)
+
+    def floats(tile: Tile) -> int:
+        patch = _patch(view, strip, tile)
+        return (
+            chunk * patch.floats(tile.samples)
+            + teams * depth * _dy(view, strip, tile).floats(tile.samples)
+            + patch.window
+        )
+
+    def cost(tile: Tile) -> float:
+        fetches = chunk * _patch(view, strip, tile).fetches(tile.samples)
+        fetches += teams * depth * _dy(view, strip, tile).fetches(tile.samples)
+        return ceil_div(math.prod(tile), slices) * strip_cost + FETCH_COST * fetches / threads + BLOCK_COST
+
+    tiles = (
+        Tile(samples, down, across)
+        for across in _even_parts(ceil_div(columns.target, strip), 8)
+        for down in _even_parts(rows.target, 64)
+        for samples in _even_parts(view.batch, min(WARP, max(1, MOST_FLOATS // (down * across * strip * chunk))))
+    )
+    tile = _cheapest(view, strip, tiles, floats, cost)
+    if tile is None:
+        return None
+    patch, dy = _patch(view, strip, tile), _dy(view, strip, tile)
+    slots = list(itertools.product(range(tile.rows), range(tile.samples), range(tile.strips)))[:slices]
+    members = list(itertools.islice(itertools.product(range(parts), slots, range(chunk)), WARP))
+    lanes = [
+        (channel, sample, rows.shift(row) + part * rows.dilation, columns.shift(at * strip))
+        for part, (row, sample, at), channel in members
+    ]
+    dy_lanes = [(0, sample, row, at * strip) for _, (row, sample, at), _ in members]
+    registers = depth * (own_rows * columns.size + 1) + 2 * strip + min(own_rows, 3) * columns.span(strip)
+    constants = {
+        **_shared_constants(view, strip, tile, patch, lanes),
+        **_pitches("DY", dy, tile.samples, dy_lanes),
+        "THREADS": threads,
+        "MIN_BLOCKS": resident_blocks(threads, registers + SPARE_REGISTERS),
+        "TEAMS": teams,
+        "DEPTH": depth,
+        "CHUNK": chunk,
+        "OWN_ROWS": own_rows,
+        "SLICES": slices,
+    }
+    return Tiling(
+        "strips_weight_gradient",
+        constants,
+        (tile.samples, tile.rows, tile.strips * strip),
+        view.groups * ceil_div(view.targets, teams * depth) * ceil_div(view.sources, chunk),
+        overhead=(BLOCK_COST + FETCH_COST * depth * own_rows * columns.size) / cost(tile),
+        terms=ceil_div(math.prod(tile), slices) * strip,
+    )
+
+
+def _depth(channels: int, most: int) -> int:
+    """Return the even share that covers ``channels`` in the fewest parts of at most ``most``."""
+    return ceil_div(channels, ceil_div(channels, most))
+
+
+def _weight_pitch(columns: Axis, depth: int) -> int:
+    """An odd number of 4-float vectors, so that lanes on different kernel rows read different banks."""
+    return (ceil_div(columns.size * depth, 4) | 1) * 4
+
+
+def _strip(view: View, depth: int, style: Style) -> int | None:
+    """Return the strip length that covers a row at the least cost."""
+    for axis in (view.rows, view.columns):
+        if axis.size > MOST_KERNEL_SIZE or max(axis.stride, axis.padding, axis.dilation) > MOST_STEP:
+            return None
+        if max(axis.source, axis.target) > MOST_EXTENT:
+            return None
+    columns = view.columns
+
+    def cost(strip: int) -> int:
+        products = depth * strip * columns.size // columns.period
+        whole_row = strip == columns.target
+        reads = min(columns.span(strip), columns.source) if whole_row else columns.span(strip)
+        # Strips that start off a multiple of four floats are read in more, narrower pieces.
+        pieces = ceil_div(reads, 4 if whole_row else math.gcd(4, columns.shift(strip)))
+        return ceil_div(columns.target, strip) * (products + READ_COST * (reads + depth * columns.size // 4) + pieces)
+
+    longest = min(columns.target, style.longest if depth <= 2 else LONGEST_DEEP_STRIP)
+    lengths = (strip for strip in range(longest, 0, -1) if strip == columns.target or strip % columns.period == 0)
+    return min((strip for strip in lengths if columns.span(strip) <= MOST_WINDOW), key=cost, default=None)
+
+
+def _vector(view: View, width: int, step: int) -> int:
+    """Return how many pixels of a row can be moved at once, when tiles start ``step`` apart (0: there is one)."""
+    return 1 if view.channels_last else math.gcd(16 // view.element_bytes, width, step)
+
+
+def _patch(view: View, strip: int, tile: Tile) -> Box:
+    columns, width = view.columns, tile.strips * strip
+    rows = min(view.rows.source, view.rows.span(tile.rows))
+    vector = _vector(view, columns.source, columns.shift(width) if width < columns.target else 0)
+    if strip >= columns.target:
+        used = max(1, min(columns.source, columns.highest(strip - 1) + 1))
+        return Box(rows, round_up(used, vector), vector, 4, 0, round_up(used, 4))
+    aligned = math.gcd(4, columns.shift(strip))
+    unit = max(vector, aligned)
+    left = columns.lowest(0) // unit * unit
+    window = round_up(max(1, columns.highest(strip - 1) + 1 - left), aligned)
+    return Box(rows, round_up(columns.shift(width - strip) + window, unit), vector, aligned, left, window)
+
+
+def _dy(view: View, strip: int, tile: Tile) -> Box:
+    width = tile.strips * strip
+    return Box(tile.rows, width, _vector(view, view.columns.target, width), math.gcd(4, strip))
+
+
+def _least_floats(view: View, strip: int) -> int:
+    """Return one channel's patch for a tile of a few rows."""
+    return _patch(view, strip, Tile(1, min(view.rows.target, 4), 1)).floats(1)
+
+
+def _even_parts(length: int, most: int) -> list[int]:
+    """Return the sizes up to ``most`` that no smaller size matches in the number of parts it cuts ``length`` into."""
+    return sorted({_depth(length, size) for size in range(1, min(length, most) + 1)})
+
+
+def _with_fewer_samples(tile: Tile) -> Iterator[Tile]:
+    return (tile._replace(samples=tile.samples >> halvings) for halvings in range(tile.samples.bit_length()))
+
+
+def _cheapest(
+    view: View, strip: int, tiles: Iterator[Tile], floats: Callable[[Tile], int], cost: Callable[[Tile], float]
+) -> Tile | None:
+    """Return the tile that covers the target at the least cost, counting the residency that a large one loses."""
+
+    def total(tile: Tile, size: int) -> float:
+        count = ceil_div(view.batch, tile.samples) * ceil_div(view.rows.target, tile.rows)
+        count *= ceil_div(view.columns.target, tile.strips * strip)
+        return count * cost(tile) * math.sqrt(max(1.0, size / USUAL_FLOATS))
+
+    fitting = ((total(tile, size), tile) for tile in tiles if (size := floats(tile)) <= MOST_FLOATS)
+    return min(fitting, default=(0.0, None))[1]
+
+
+Lanes = Sequence[tuple[int, int, int, int]]  # The channel, sample, row and column that each lane of a warp reads.
+
+
+def _shared_constants(view: View, strip: int, tile: Tile, patch: Box, lanes: Lanes) -> dict[str, int]:
+    return {
+        "STRIP": strip,
+        "TILE_SAMPLES": tile.samples,
+        "TILE_ROWS": tile.rows,
+        "TILE_STRIPS": tile.strips,
+        "TARGET_VECTOR": _dy(view, strip, tile).vector,
+        "WINDOW": patch.window,
+        "PATCH_ROWS": patch.rows,
+        "PATCH_COLUMNS": patch.columns,
+        "PATCH_LEFT": patch.left,
+        "PATCH_VECTOR": patch.vector,
+        "PATCH_ALIGNED": patch.aligned,
+        **_pitches("PATCH", patch, tile.samples, lanes),
+    }
+
+
+def _pitches(name: str, box: Box, samples: int, lanes: Lanes) -> dict[str, int]:
+    """Pad a box's rows, samples and channels so that a warp's read takes the fewest trips to the 32 banks."""
+    unit = box.aligned
+    together = WARP // unit  # Lanes whose vectors are served in one trip, if they lie on different banks.
+
+    def trips(pitches: tuple[int, int, int]) -> int:
+        places = [(c * pitches[0] + n * pitches[1] + r * pitches[2] + column) // unit for c, n, r, column in lanes]
+        phases = (set(places[start : start + together]) for start in range(0, len(places), together))
+        return sum(max(collections.Counter(place % together for place in phase).values()) for phase in phases)
+
+    def padded(size: int, most: int, dimension: int) -> range:
+        varies = any(lane[dimension] for lane in lanes)
+        return range(round_up(size, unit), size + (most if varies else unit - 1) + 1, unit)
+
+    candidates = (
+        # An odd channel pitch also serves channels-last staging, where neighbouring lanes write neighbouring channels.
+        (channel, sample, row)
+        for row in padded(box.columns, unit, 2)
+        for sample in padded(box.rows * row, WARP // 2, 1)
+        for channel in range((samples * sample // unit | 1) * unit, samples * sample + WARP // 2 + 1, 2 * unit)
+    )
+    best = min(candidates, key=lambda pitches: (trips(pitches), pitches))
+    return {f"{name}_{level}_PITCH": pitch for level, pitch in zip(("CHANNEL", "SAMPLE", "ROW"), best, strict=True)}

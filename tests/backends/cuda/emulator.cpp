@@ -1,0 +1,110 @@
+// Runs a kernel's blocks one after another, with a fiber for each thread.
+//
+// Each warp runs alone from one barrier to the next, the most unfair order that a card could choose. A missing barrier
+// then gives a wrong result, forwards or backwards. A barrier that not every running thread reaches ends the process.
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include "emulator.h"
+
+State emulated;
+
+namespace {
+
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 17;
+enum { RUNNING = 0, DONE = -1, VOTING = -2 };  // Or the line of the barrier at which a thread waits.
+
+struct Fiber {
+  void* resume[5];
+  bool started;
+  int state;
+  unsigned vote;
+} fibers[MOST_THREADS];
+
+void* scheduler[5];
+void (*current_kernel)(const void*);
+const void* current_arguments;
+
+// swapcontext makes a system call, so it only starts each fiber.
+__attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
+
+__attribute__((noinline)) void pause(int state) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.state = state;
+  if (!__builtin_setjmp(fiber.resume)) jump(scheduler);
+}
+
+void serve() {
+  for (;;) current_kernel(current_arguments), pause(DONE);
+}
+
+__attribute__((noinline)) void resume(unsigned thread) {
+  threadIdx.x = thread;
+  if (__builtin_setjmp(scheduler)) return;
+  if (fibers[thread].started) jump(fibers[thread].resume);
+  fibers[thread].started = true;
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
+  makecontext(&context, serve, 0);
+  setcontext(&context);
+}
+
+void require(bool condition, const char* complaint) {
+  if (!condition) fprintf(stderr, "%s\n", complaint), abort();
+}
+
+unsigned ordered(unsigned i, unsigned count) { return emulated.backwards ? count - 1 - i : i; }
+
+void run_warp(unsigned first) {
+  for (;;) {
+    unsigned voters = 0, votes = 0;
+    for (unsigned i = 0; i < WARP; ++i) {
+      const unsigned lane = ordered(i, WARP);
+      Fiber& fiber = fibers[first + lane];
+      if (fiber.state != DONE) resume(first + lane);
+      if (fiber.state == VOTING) ++voters, votes |= fiber.vote << lane;
+    }
+    if (voters == 0) return;
+    require(voters == WARP, "part of a warp missed a ballot");
+    for (unsigned lane = 0; lane < WARP; ++lane) fibers[first + lane].vote = votes;
+  }
+}
+
+}  // namespace
+
+void emulated_barrier(int line) {
+  if (line != emulated.skipped_barrier) pause(line);
+}
+
+unsigned emulated_ballot(bool vote) {
+  fibers[threadIdx.x].vote = vote;
+  pause(VOTING);
+  return fibers[threadIdx.x].vote;
+}
+
+void emulate(void (*kernel)(const void*), const void* arguments, unsigned blocks, unsigned threads, char* shared,
+             char* shared_end) {
+  require(blocks > 0 && threads > 0 && threads <= MOST_THREADS && threads % WARP == 0, "no card takes this launch");
+  current_kernel = kernel, current_arguments = arguments;
+  for (unsigned block = 0; block < blocks; ++block) {
+    blockIdx.x = ordered(block, blocks);
+    if (shared != shared_end) memset(shared, 0xff, shared_end - shared);
+    for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].state = RUNNING;
+    while (fibers[0].state != DONE) {
+      for (unsigned warp = 0; warp < threads / WARP; ++warp) run_warp(ordered(warp, threads / WARP) * WARP);
+      for (unsigned thread = 0; thread < threads && !emulated.skipped_barrier; ++thread) {
+        require(fibers[thread].state == fibers[0].state, "part of a block missed a barrier");
+      }
+    }
+    // With a barrier left out, threads may disagree on how many others there are.
+    for (unsigned first = 0; first < threads; first += WARP) {
+      for (unsigned thread = first; thread < first + WARP; ++thread) {
+        while (fibers[thread].state != DONE) run_warp(first);
+      }
+    }
+  }
+}
