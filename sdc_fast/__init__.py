@@ -1,6 +1,6 @@
 """A convolution in which every filter has its own radius."""
 
-from sdc_fast import reference, schedules
+from sdc_fast import ops, reference, schedules  # noqa: F401 (importing ops registers the operators)
 from sdc_fast.backends import explain
 from sdc_fast.functional import conv2d
 from sdc_fast.nn.convert import convert, revert, summary

@@ -5,9 +5,11 @@ A tap is live when its ring is at most its filter's radius.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import checkpoint
 
 Device = torch.device | str | int | None
 
@@ -41,8 +43,28 @@ def drop_probabilities(rate: float, outer: int) -> list[float]:
 
 def draw_live_rings(shape: Sequence[int], drop: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """Draw how many rings are live, which is the radius plus one, from float32 `drop_probabilities`."""
-    uniform = torch.rand(shape, dtype=torch.float32, device=drop.device, generator=generator)
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        # To meet a memory budget the compiler may repeat a random operation in the backward pass, with a new seed.
+        budget = torch._functorch.config.activation_memory_budget
+        if budget == 0:
+            raise RuntimeError("activation_memory_budget=0 would draw new radii for the backward pass; set it above 0")
+        if budget < 1:
+            return checkpoint.checkpoint(
+                lambda: _draw(shape, drop, generator), use_reentrant=False, context_fn=_save_all
+            )
+    return _draw(shape, drop, generator)
+
+
+def _draw(shape: Sequence[int], drop: Tensor, generator: torch.Generator | None) -> Tensor:
+    if generator is None:  # Even generator=None selects an overload that takes no dynamic size.
+        uniform = torch.rand(shape, dtype=torch.float32, device=drop.device)
+    else:
+        uniform = torch.rand(shape, dtype=torch.float32, device=drop.device, generator=generator)
     return torch.bucketize(uniform, drop, right=True)
+
+
+def _save_all() -> tuple[Any, Any]:
+    return checkpoint.create_selective_checkpoint_contexts(lambda *_, **__: checkpoint.CheckpointPolicy.MUST_SAVE)
 
 
 def sample_radius(

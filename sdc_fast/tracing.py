@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from sdc_fast import backends, ops
 from sdc_fast.backends import masked
@@ -31,9 +31,7 @@ def _known(field: Any) -> Any:
         return _known(field[0]), _known(field[1])
     if isinstance(field, bool) or not isinstance(field, (int, float)):
         return field
-    if not has_static_value(field):
-        return None
-    return int(field) if isinstance(field, int) else float(field)
+    return guard_scalar(field) if has_static_value(field) else None
 
 
 @torch.compiler.assume_constant_result

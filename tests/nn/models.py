@@ -74,7 +74,7 @@ def step(model, x, seed=0, *, forward=None, before_backward=lambda: None):
     x = x.detach().requires_grad_()
     model.zero_grad()
     torch.manual_seed(seed)
-    y = (forward or model)(x)
+    y = (model if forward is None else forward)(x)
     before_backward()
     y.backward(torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype))
     return [y.detach(), x.grad, *(parameter.grad for parameter in model.parameters())]

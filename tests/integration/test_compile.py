@@ -1,0 +1,249 @@
+"""torch.compile. Inductor builds C++, which is slow, so most tests stop at the graphs that it would be given."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.compile_fx import compile_fx
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import sdc_fast
+from sdc_fast import ops
+from sdc_fast.nn import odds
+from tests import harness
+from tests.nn.models import assert_same, images, on_each_backend, oracle, small_model, step
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Start anew, and have Inductor draw as eager mode does. Its caches do not know when our operators change."""
+    torch.compiler.reset()
+    with torch._inductor.config.patch(fallback_random=True, fx_graph_cache=False):
+        yield
+
+
+def compiled(function, compiler="aot_eager", **options):
+    counter = CompileCounterWithBackend(compiler)
+    return torch.compile(function, backend=counter, fullgraph=True, **options), counter
+
+
+def traced_operators(function, *args, **options):
+    """Return the names of the operators in the forward graph."""
+    names = set()
+
+    def record(graph, inputs):
+        names.update(str(node.target).rsplit(".", 1)[0] for node in graph.graph.nodes)
+        return graph
+
+    with torch.no_grad():
+        torch.compile(function, backend=aot_autograd(fw_compiler=record), fullgraph=True, **options)(*args)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("compiler", "backend", "per"),
+    [
+        ("inductor", "cpu", "filter"),
+        ("aot_eager", "auto", "filter"),
+        ("aot_eager", "auto", "sample"),
+        ("aot_eager", "cpu", "sample"),
+        pytest.param("aot_eager", "cpu", "connection", marks=pytest.mark.exhaustive),
+        pytest.param("inductor", "cpu", "sample", marks=pytest.mark.exhaustive),
+        pytest.param("inductor", "auto", "filter", marks=pytest.mark.exhaustive),
+        pytest.param("inductor", "masked", "sample", marks=pytest.mark.exhaustive),
+        pytest.param("inductor", "masked", "connection", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_one_graph_serves_every_batch_size_and_rate(compiler, backend, per):
+    model = nn.Sequential(small_model(backend, 0.8, per=per), sdc_fast.MixConv2d(4, (1, 3), backend=backend))
+    scheduler = sdc_fast.RateScheduler(model, sdc_fast.schedules.linear(4))
+    forward, counter = compiled(model, compiler)
+
+    def with_dynamic_batch(x):
+        torch._dynamo.mark_dynamic(x, 0)
+        return forward(x)
+
+    for batch in (2, 3, 5, 9, 2):
+        wanted = step(oracle(model), images(batch), batch)
+        found = step(model, images(batch), batch, forward=with_dynamic_batch, before_backward=scheduler.step)
+        assert_same(found, wanted)
+        model[0][2].rate /= 2
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("masked", marks=pytest.mark.exhaustive)])
+def test_inductors_own_generator_draws_at_the_current_rate(backend):
+    layer = sdc_fast.SDConv2d(1, 4000, 3, bias=False, rate=0, backend=backend)
+    nn.init.ones_(layer.weight)
+    forward, counter = compiled(layer, "inductor")
+    x = torch.ones(1, 1, 3, 3)
+    with torch.no_grad(), torch._inductor.config.patch(fallback_random=False):
+        torch.manual_seed(0)
+        assert (forward(x) == 9).all()
+        layer.rate = 0.5
+        first, second = forward(x), forward(x)
+    values, counts = first.round(decimals=3).unique(return_counts=True)
+    assert values.tolist() == pytest.approx([0, 1 / 0.75, 1 / 0.75 + 8 / 0.5], abs=1e-3)
+    assert (counts / 4000).tolist() == pytest.approx([0.25, 0.25, 0.5], abs=0.03)
+    assert not torch.equal(first, second)
+    assert counter.frame_count == 1
+
+
+@on_each_backend
+def test_dynamic_image_sizes(backend):
+    layer = sdc_fast.SDConv2d(3, 8, 3, stride=2, padding=1, rate=0.5, backend=backend)
+    forward, counter = compiled(layer, dynamic=True)
+    for batch, size in ((2, (7, 6)), (4, (9, 12))):
+        x = images(batch, size=size).contiguous(memory_format=torch.channels_last)
+        found = step(layer, x, forward=forward)
+        assert_same(found, step(oracle(layer), x))
+        assert found[0].is_contiguous(memory_format=torch.channels_last)
+    assert counter.frame_count == 1
+
+
+@on_each_backend
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_function(dynamic, backend):
+    case = harness.Case(kernel=(4, 3), padding="same", groups=2, scale=True)
+    x, w, radius, bias, scale, dy = tensors = harness.operands(case)
+    convolve, _ = compiled(sdc_fast.conv2d, dynamic=dynamic)
+    leaves = [tensor.detach().requires_grad_() for tensor in (x, w, bias)]
+    y = convolve(*leaves[:2], radius.int(), leaves[2], **case.options, ring_scale=scale, backend=backend)
+    harness.assert_results(case, (y, *torch.autograd.grad(y, leaves, dy)), harness.expected(case, tensors))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "operator"),
+    [
+        ("auto", torch.float64, "aten.convolution"),
+        ("masked", torch.float32, "aten.convolution"),
+        ("auto", torch.float32, "sdc_fast.conv2d"),
+        ("cpu", torch.float32, "sdc_fast.conv2d"),
+    ],
+)
+def test_the_compiler_sees_plain_operations_unless_a_kernel_of_ours_runs(backend, dtype, operator, dynamic):
+    layer = sdc_fast.SDConv2d(32, 32, 7, padding=3, groups=32, dtype=dtype, backend=backend)
+    names = traced_operators(layer, images(4, 32, (14, 14)).to(dtype), dynamic=dynamic)
+    assert names & {"aten.convolution", "sdc_fast.conv2d"} == {operator}
+
+
+@on_each_backend
+@pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "budget"])
+def test_recomputation_uses_the_same_radii(how, backend):
+    model = small_model(backend)
+    scheduler = sdc_fast.RateScheduler(model, lambda step: 1 / (step + 1))
+    wanted = step(oracle(model), images())
+    forward, _ = compiled(
+        model if how == "budget" else lambda x: checkpoint(model, x, use_reentrant=how == "reentrant")
+    )
+    with torch._functorch.config.patch(activation_memory_budget=0.3 if how == "budget" else 1):
+        assert_same(step(model, images(), forward=forward, before_backward=scheduler.step), wanted)
+
+
+@pytest.mark.parametrize("backend", ["masked", "cpu"])
+def test_a_memory_budget_does_not_make_inductor_draw_again(backend):
+    graphs = []
+
+    def record(graph, inputs, **options):
+        graphs.append(graph.code)
+        return make_boxed_func(graph.forward)
+
+    model = small_model(backend)
+    forward = torch.compile(model, backend=functools.partial(compile_fx, inner_compile=record), fullgraph=True)
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0.01),
+        torch._inductor.config.patch(fallback_random=False),
+    ):
+        step(model, images(), forward=forward)
+    assert ["inductor_seed" in code for code in graphs] == [True, False]
+
+
+def test_a_budget_of_zero_is_refused_or_leaves_the_draw_out_of_the_graph():
+    model = small_model("cpu")
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        with pytest.raises(RuntimeError, match="activation_memory_budget"):
+            compiled(model)[0](images())
+        found = step(model, images(), forward=torch.compile(model, backend="aot_eager"))
+    assert_same(found, step(oracle(model), images()))
+
+
+def test_a_gpus_fixed_addresses_leave_a_pending_backward_alone(monkeypatch):
+    monkeypatch.setattr(odds, "_replays_graphs", lambda device: True)
+    model = small_model("cpu")
+    scheduler = sdc_fast.RateScheduler(model, lambda step: 1 / (step + 1))
+    forward, counter = compiled(model)
+    addresses = [tensor.data_ptr() for tensor in model[2]._derived.for_graphs]
+    for _ in range(3):
+        wanted = step(oracle(model), images())
+        assert_same(step(model, images(), forward=forward, before_backward=scheduler.step), wanted)
+    assert [tensor.data_ptr() for tensor in model[2]._derived.for_graphs] == addresses
+    assert counter.frame_count == 1
+
+
+def test_equal_layers_share_one_graph():
+    layers = [sdc_fast.SDConv2d(3, 8, 3, rate=rate, backend="cpu") for rate in (0.1, 0.7)]
+    forward, counter = compiled(lambda layer, x: layer(x))
+    for layer in layers:
+        assert_same(step(layer, images(), forward=lambda x, layer=layer: forward(layer, x)), step(layer, images()))
+    assert counter.frame_count == 1
+
+
+def test_convert_modes_and_revert_reach_a_compiled_model():
+    layer, x = nn.Conv2d(8, 32, 3), images(2, 8)
+    forward, _ = compiled(nn.Sequential(layer), "eager")
+    wanted = forward(x)
+    sdc_fast.convert(forward, 0.5)
+    assert not torch.equal(forward(x), wanted)
+    with sdc_fast.sampling(forward, False):
+        assert torch.equal(forward(x), wanted)
+    assert torch.equal(forward.eval()(x), wanted)
+    assert torch.equal(sdc_fast.revert(forward).train()(x), wanted)
+
+
+def test_autocast():
+    model = small_model()
+    with torch.autocast("cpu", torch.bfloat16):
+        found, wanted = step(model, images(), forward=compiled(model)[0]), step(oracle(model), images())
+    assert [result.dtype for result in found] == [result.dtype for result in wanted]
+    assert_same(found, wanted, harness.TOLERANCES[torch.bfloat16])
+
+
+def test_transforms_inside_a_compiled_function():
+    case = harness.Case(channels=32, filters=32, groups=32, kernel=7, padding=3, size=14)
+    x, w, radius, *_ = harness.operands(case)
+
+    def derivatives(convolve, x):
+        def function(x):
+            return convolve(x, w, radius, **case.options)
+
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+        return tangent, torch.func.vmap(torch.func.grad(lambda x: function(x).square().sum()))(x)
+
+    assert_same(compiled(derivatives)[0](sdc_fast.conv2d, x), derivatives(sdc_fast.reference.conv2d, x))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        harness.Case(radius=(1, 0, 1), scale=True, layout="channels_last", stride=2),
+        harness.Case(radius=1, bias=False, groups=2, per="sample", needs=(False, True, False)),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("backend", [pytest.param("masked", marks=pytest.mark.exhaustive), "cpu"])
+def test_opcheck(case, backend):
+    x, w, radius, bias, scale, dy = harness.operands(case)
+    w = w.nan_to_num()
+    options = (*ops.pack(harness.problem_of(case)), backend)
+    torch.library.opcheck(torch.ops.sdc_fast.conv2d_backward.default, (dy, x, w, radius, scale, case.needs, *options))
+    for tensor, needed in zip((x, w, bias), case.needs, strict=True):
+        if needed:
+            tensor.requires_grad_()
+    torch.library.opcheck(torch.ops.sdc_fast.conv2d.default, (x, w, bias, radius, scale, *options))
