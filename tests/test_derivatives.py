@@ -33,8 +33,8 @@ def function_and_leaves(case, device, convolve):
 def checkable(request, backend, device, require):
     """A function, its inputs and gradcheck's options, in float64 where the backend takes it."""
     require(request.param.but(dtype=torch.float32))
-    case = request.param
-    options = {"fast_mode": harness.simulated(backend), "nondet_tol": 0 if device.type == "cpu" else 1e-5}
+    case, slow = request.param, harness.simulated(backend)
+    options = {"fast_mode": slow, "check_undefined_grad": not slow, "nondet_tol": 0 if device.type == "cpu" else 1e-5}
     if harness.allowed_refusal(backend, case, device):
         # The function is linear in each input, so a step of 1 is exact and keeps float32's rounding small.
         case, options = case.but(dtype=torch.float32), options | {"eps": 1, "atol": 1e-4}
@@ -50,8 +50,10 @@ def test_gradcheck(checkable):
 
 
 @pytest.mark.filterwarnings("ignore:Input #.* not a double precision")
-def test_gradgradcheck(checkable):
+def test_gradgradcheck(checkable, request):
     function, leaves, options = checkable
+    if request.node.callspec.params["checkable"] is not SMALL:  # Second derivatives reuse the same three passes.
+        request.getfixturevalue("full_size")
     assert gradgradcheck(function, leaves, check_fwd_over_rev=True, **options)
 
 

@@ -77,7 +77,7 @@ def test_same_padding_with_a_stride_is_refused():
 def test_an_output_too_large_for_memory_is_an_exception(backend, device):
     """Some 200 petabytes, which no address space holds."""
     tensors = {name: tensor.to(device) for name, tensor in GOOD.items()}
-    with pytest.raises((RuntimeError, MemoryError), match=r"(?i)alloc|memory|large|cannot run"):
+    with pytest.raises((RuntimeError, MemoryError), match=r"(?i)alloc|memory|large|cannot run|a launch holds"):
         sdc_fast.conv2d(**tensors, padding=2**25, backend=backend)
 
 

@@ -28,6 +28,7 @@ def test_rows_that_no_window_touches_get_a_zero_gradient(check, base, geometry, 
     assert not dx[:, :, :, untouched].any()
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 @dense_and_depthwise
 @pytest.mark.parametrize(
     "geometry",
@@ -94,6 +95,7 @@ def test_larger_problems(check, case, layout):
     check(case.but(layout=layout))
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 @pytest.mark.parametrize("padding_mode", ["zeros", "reflect", "replicate", "circular"])
 def test_padding_modes_are_those_of_conv2d(backend, device, padding_mode):
     options = {"kernel_size": (2, 3), "padding": "same", "padding_mode": padding_mode}

@@ -102,19 +102,25 @@ class Tuner:
         return plan.backward(self._problem, dy, x, w, radius, scale, needs)
 
     def _key(self, passes: Passes, flags: tuple[bool, ...]) -> str:
-        """Name everything that a timing depends on. Cards of one model share their entries."""
+        """Name everything that a timing depends on. Cards of one model share entries, as do a layer and `explain`."""
         problem = self._problem
         entrants = [(name, registry.load(name).variants(problem, which)) for name in self._names for which in passes]
-        card = problem._asdict() | {"device": torch.cuda.get_device_name(problem.device)}
-        versions = (torch.__version__, torch.backends.cudnn.version(), _source_digest())
-        return repr(("choice", card, passes, flags, entrants, versions))
+        timed = problem._asdict() | {"device": torch.cuda.get_device_name(problem.device), "radius_offset": None}
+        versions = (torch.__version__, torch.version.cuda, _source_digest())
+        return repr(("choice", timed, passes, flags, entrants, versions))
 
 
 def _flags() -> tuple[bool, ...]:
-    """The flags that change which plan is right or fastest. Determinism comes first."""
-    cudnn = torch.backends.cudnn
-    deterministic = torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
-    return deterministic, cudnn.enabled, cudnn.benchmark, cudnn.conv.fp32_precision == "tf32"
+    """The flags that change which plan is right or fastest, determinism first.
+
+    Every call reads them, and the properties of `torch.backends.cudnn` cost several times what these getters do.
+    """
+    return (
+        torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_cudnn_benchmark(),
+        torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
+    )
 
 
 def _current_plan(decision: Decision) -> Plan:

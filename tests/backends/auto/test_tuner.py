@@ -155,6 +155,13 @@ def test_a_stored_choice_is_not_used_after_a_change(bench, change, tmp_path, mon
     assert not bench.timed_anew(bench.tuner())
 
 
+def test_a_layer_and_a_plain_call_at_its_rate_share_a_stored_choice(bench):
+    bench.problem = bench.problem._replace(tuning_rate=0.5, radius_offset=1)
+    assert bench.timed_anew(bench.tuner())
+    bench.problem = bench.problem._replace(radius_offset=0)
+    assert not bench.timed_anew(bench.tuner())
+
+
 def test_tf32_has_a_choice_of_its_own(bench):
     tuner, timed = bench.tuner(), []
     for tf32 in (True, False, True, False):
