@@ -10,11 +10,14 @@ sizes:
 import argparse
 import datetime
 import math
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -23,7 +26,8 @@ from benchmarks import options, results
 ROOT = Path(__file__).parent.parent
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-o", "console_output_style=classic")
 # The GPU run stays under ten minutes: no case starts after this, and one in progress gets the grace.
-GPU_MINUTES, GRACE_SECONDS = 8.5, 60
+GPU_MINUTES, GRACE_SECONDS = 8.5, 45
+STOP_SECONDS = 15
 TEST_SHARE = 0.35
 # The tests that need a GPU, then the common suite on the GPU's backends.
 GPU_TESTS = (("-m", "gpu", "tests"), ("-k", "triton or cuda", "--ignore-glob=tests/*/*", "tests"))
@@ -49,28 +53,54 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in ("rows", "modes", "precisions"):
         command += [f"--{name}", *getattr(chosen, name)] if getattr(chosen, name) else []
 
-    tests = []
+    tested, passed = "", True
     if chosen.size == "gpu" and not (chosen.resume or chosen.rows):
-        end = time.time() + TEST_SHARE * seconds
-        tests = [call([*PYTEST, *selection], end) for selection in GPU_TESTS]
+        tested, passed = run_tests(GPU_TESTS, time.time() + TEST_SHARE * seconds)
     status = run_cases(command, path, run, deadline)
     if status == pytest.ExitCode.USAGE_ERROR or not path.exists():
         return status or 1
     found = results.load(path)
-    if tests and run in found["runs"]:
-        found["runs"][run]["tests"] = _verdict(tests, found["hardware"]["device"])
+    if tested and run in found["runs"]:
+        simulated = " (no GPU: the kernels were simulated)" * (found["hardware"]["device"] == "cpu")
+        found["runs"][run]["tests"] = tested + simulated
         results.save(path, found)
     _show(path)
-    return int(status != 0 or any(test not in (0, None) for test in tests))
+    return int(status != 0 or not passed)
 
 
 def call(command: Sequence[str], end: float) -> int | None:
     """Return the command's exit status, or None if it had to be stopped at the time ``end``."""
-    try:
-        return subprocess.run(command, cwd=ROOT, timeout=None if end == math.inf else end - time.time()).returncode
-    except subprocess.TimeoutExpired:
-        print("\nStopped: out of time.")
-        return None
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        try:
+            return process.wait(None if end == math.inf else end - time.time())
+        except subprocess.TimeoutExpired:
+            print("\nOut of time: stopping.", flush=True)
+            process.send_signal(signal.SIGINT)  # pytest then reports what it has found so far.
+        try:
+            process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+    return None
+
+
+def run_tests(selections: Sequence[Sequence[str]], end: float) -> tuple[str, bool]:
+    """Run pytest on each selection until the time ``end``. Return a summary, and whether nothing failed."""
+    ran, failed, finished = 0, [], True
+    for selection in selections:
+        with tempfile.TemporaryDirectory() as folder:
+            log = Path(folder, "tests.xml")
+            status = call([*PYTEST, f"--junitxml={log}", *selection], end) if time.time() < end else None
+            tests = ElementTree.parse(log).findall(".//testcase[@name]") if log.exists() else []
+        faults = [test for test in tests if {"failure", "error"} & {outcome.tag for outcome in test}]
+        ran += sum(test.find("skipped") is None and test not in faults for test in tests)
+        failed += [test.attrib["name"] for test in faults] or [f"pytest's exit status {status}"] * bool(status)
+        finished &= status is not None
+    words = [
+        f"{ran} passed",
+        *[f"FAILED: {', '.join(failed)}"] * bool(failed),
+        *["the rest ran out of time"] * (not finished),
+    ]
+    return "; ".join(words), not failed
 
 
 def run_cases(command: Sequence[str], path: Path, run: str, deadline: float) -> int:
@@ -85,13 +115,6 @@ def run_cases(command: Sequence[str], path: Path, run: str, deadline: float) -> 
         if reached == before:
             return 1
         print(f"\nThe process ended with status {status}. Carrying on with the next case.")
-
-
-def _verdict(statuses: Sequence[int | None], device: str) -> str:
-    if any(status not in (0, None) for status in statuses):
-        return "FAILED"
-    verdict = "stopped unfinished at their time limit" if None in statuses else "passed"
-    return verdict if device == "cuda" else f"no GPU, so only their simulations ran; {verdict}"
 
 
 def _show(path: Path) -> None:

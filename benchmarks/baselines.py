@@ -23,7 +23,7 @@ class MaskedConv2d(nn.Conv2d):
         self.rings = tap_rings(self.kernel_size, self.weight.device)
         # Not buffers: the draw stays in float32 whatever the weight's dtype.
         self.tap_drop = torch.tensor(self.drops, dtype=torch.float32, device=self.weight.device)[self.rings]
-        self.tap_scale = (1 / (1 - self.tap_drop)).to(self.weight.dtype)
+        self.tap_scale = self.weight.new_tensor([1 / (1 - drop) for drop in self.drops])[self.rings]
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, dtype=torch.float32, device=self.weight.device)

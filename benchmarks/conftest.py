@@ -24,11 +24,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("size", None):  # The option is missing when a run of the tests only passes by this folder.
-        try:
-            config.pluginmanager.register(Run(config))
-        except ValueError as error:
-            raise pytest.UsageError(error) from None
+    try:
+        config.pluginmanager.register(Run(config))
+    except ValueError as error:
+        raise pytest.UsageError(error) from None
 
 
 class Run:
@@ -46,43 +45,51 @@ class Run:
         self.started = time.monotonic()
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if metafunc.definition.path.parent == machine.ROOT / "benchmarks":
+        if "benchmark_run" in metafunc.fixturenames:
             metafunc.parametrize("case", [case for case in self.cases if not self._done(case)], ids=str)
 
     @pytest.fixture
-    def run(self) -> "Run":
+    def benchmark_run(self) -> "Run":
         return self
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
         """Leave out pytest's dots, which would break up the progress lines."""
-        return (report.outcome, "", "") if report.when == "call" else None
+        return (report.outcome, "", report.outcome.upper()) if report.when == "call" else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
+        if "benchmark_run" not in item.fixturenames:
+            return (yield)
         case: Any = item.callspec.params["case"]
+        entries, earlier = self.results["cases"], self.results["cases"].get(str(case))
         reason = machine.lacks(self.device, case.mode, case.precision)
         if time.time() > self.config.option.deadline:
             reason = reason or "out of time; run again with --resume"
         if reason:
-            if self.results["cases"].get(str(case), {}).get("status") != "measured":
+            if earlier is None or earlier["status"] == "skipped":
                 self.record(case, status="skipped", reason=reason)
             pytest.skip(reason)
-        count = f"[{self.cases.index(case) + 1}/{len(self.cases)}, {time.monotonic() - self.started:.0f} s]"
-        self._print(f"{count} {case}: ")
-        earlier = self.results["cases"].get(str(case))
+        self._print(
+            f"[{self.cases.index(case) + 1}/{len(self.cases)}, {time.monotonic() - self.started:.0f} s] {case}: "
+        )
         self.record(case, status="failed", reason="the process ended during this case")
+        results.save(self.path, self.results)
         try:
-            yield
+            return (yield)
         except KeyboardInterrupt:
-            self.results["cases"][str(case)] = earlier or self._entry(case, status="skipped", reason="interrupted")
-            results.save(self.path, self.results)
+            entries[str(case)] = earlier or self._entry(case, status="skipped", reason="interrupted")
             raise
         except Exception as error:
-            if "sides" not in self.results["cases"][str(case)]:
+            if "sides" not in entries[str(case)]:
                 self.record(case, status="failed", reason=f"{type(error).__name__}: {error}".splitlines()[0])
             raise
         finally:
-            self._print(tables.progress(self.results["cases"][str(case)]) + "\n")
+            results.save(self.path, self.results)
+            self._print(tables.progress(entries[str(case)]) + "\n")
+
+    def pytest_sessionfinish(self) -> None:
+        if self.name in self.results["runs"]:
+            results.save(self.path, self.results)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and self.device.type == "cuda":
@@ -96,7 +103,6 @@ class Run:
             described = {"commit": machine.commit(), "software": machine.software(self.device)}
             self.results["runs"][self.name] = described | {"peaks": machine.peaks(self.device)}
         self.results["cases"][str(case)] = self._entry(case, **outcome)
-        results.save(self.path, self.results)
 
     def _entry(self, case: Case, **outcome: Any) -> Record:
         entry = {**vars(case), "shape": str(case.shape), "label": case.label, "run": self.name, **outcome}

@@ -21,6 +21,7 @@ from benchmarks.timing import Step, keep_pages, time_once
 ROOT = Path(__file__).parent.parent
 # Far beyond any last-level cache.
 COPY_BYTES = 2**28
+PEAK_STEPS = 20_000_000  # Some 40 ms of multiply-adds.
 
 
 def default_device() -> torch.device:
@@ -46,15 +47,16 @@ def configured(precision: str, threads: int | None = None) -> Iterator[None]:
     """Set the flags that both sides run under."""
     cudnn: Any = torch.backends.cudnn
     matmul: Any = torch.backends.cuda.matmul
-    before = cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision, torch.get_num_threads()
-    cudnn.benchmark = True
-    cudnn.conv.fp32_precision = matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-    torch.set_num_threads(threads or before[3])
+    flags = cudnn.benchmark, cudnn.conv.fp32_precision == "tf32", matmul.fp32_precision == "tf32"
+    all_threads = torch.get_num_threads()
+    # Setting `allow_tf32` sets `fp32_precision` too. The other way round, whatever reads `allow_tf32` would raise.
+    cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = True, precision == "tf32", precision == "tf32"
+    torch.set_num_threads(threads or all_threads)
     try:
         yield
     finally:
-        cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision = before[:3]
-        torch.set_num_threads(before[3])
+        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = flags
+        torch.set_num_threads(all_threads)
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
@@ -119,7 +121,7 @@ def _cpu_flops() -> float:
     kernel.restype = ctypes.c_double
 
     def work(_: int) -> float:
-        return kernel(ctypes.c_long(20_000_000), ctypes.c_float(0.5), ctypes.byref(ctypes.c_float()))
+        return kernel(ctypes.c_long(PEAK_STEPS), ctypes.c_float(0.5), ctypes.byref(ctypes.c_float()))
 
     threads = range(torch.get_num_threads())
     with ThreadPoolExecutor(len(threads)) as pool:

@@ -1,5 +1,6 @@
 """Measuring one case: check every side's results, time the sides in turns, and describe what ran."""
 
+import gc
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from benchmarks import machine
 from benchmarks.memory import peak_bytes
-from benchmarks.plans import MIN_ROUNDS, Case
+from benchmarks.plans import MIN_ROUNDS, SURFACE_ROWS, Case
 from benchmarks.results import Record
 from benchmarks.routes import KERNELS, PASSES
 from benchmarks.sides import LAYOUTS, Results, Side, Sides, baseline_names
@@ -60,6 +61,9 @@ def measure(case: Case, device: torch.device, seconds: float, drive: Driver) -> 
     """Return the case's figures. A fault in a named kernel is listed under ``errors``; any other is raised."""
     if case.mode == "compiled":
         torch.compiler.reset()
+    if device.type == "cuda":  # Free the last case's graphs and their memory pools.
+        gc.collect()
+        torch.cuda.empty_cache()
     # The sides share their `forward`, and each is one more compilation of it.
     with machine.configured(case.precision, case.threads), torch._dynamo.config.patch(recompile_limit=64):
         return _Contest(case, device).run(seconds, drive)
@@ -84,7 +88,7 @@ class _Contest:
             self._enter("ours", "auto", layout)
         if case.row in ROWS:
             self._enter_context()
-        if case.row not in ("small", "large"):
+        if case.row not in SURFACE_ROWS:
             self._enter_kernels()
         self.expected = {}
         turns = Turns({key: side.step for key, side in self.sides.items()}, self.estimates)

@@ -8,8 +8,9 @@ from benchmarks.options import MODES, PRECISIONS
 from benchmarks.workloads import ROWS, Layer, Network, depthwise
 
 # Seconds of rounds for a case, which runs at least `MIN_ROUNDS` however long they take.
-SECONDS = {"quick": 1.0, "full": 2.5, "gpu": 0.5, "surface": 0.3}
+SECONDS = {"quick": 1.0, "full": 2.0, "gpu": 0.5, "surface": 0.3}
 MIN_ROUNDS = 3
+SURFACE_ROWS = ("small", "large")
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def _studies(gpu: bool, threads: int) -> Iterator[Case]:
         yield Case("kernel", depthwise(64, 28, kernel), batch // 2)
     small = (workloads.RESNET32[0], workloads.CONVNEXT_T[-1])
     for shape in small:
-        usual = shape.batches[gpu] // 4
+        usual = shape.batches[gpu]
         yield Case("memory", shape, usual)
         yield Case("memory", shape, 10 * usual)
         yield Case("memory", replace(shape, size=round(shape.size * 10**0.5)), usual)

@@ -68,7 +68,8 @@ def _curves(results: Record, study: str, label: str, series: Callable[[Record], 
         members = [case for case in cases if series(case) == name]
         places, kernels = [case[study] for case in members], [kernel_speedups(case) for case in members]
         axes.plot(places, [speedup(case) for case in members], "o-", label="auto")
-        for backend in dict.fromkeys(backend for found in kernels for backend in found):
+        named = (side["name"] for case in members for side in case["sides"] if side["role"] == "kernel")
+        for backend in dict.fromkeys(named):
             axes.plot(places, [found.get(backend, float("nan")) for found in kernels], "x--", label=f"{backend} alone")
         axes.plot(places, [case["ceiling"] for case in members], ":", color="grey", label="skipping alone")
         axes.axhline(1, color="black", linewidth=0.8)

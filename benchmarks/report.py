@@ -38,7 +38,10 @@ def refreshed(page: Path, draw: bool = True) -> str:
         text = _part(results.load(path), name, path if draw else None, Path(link)) if path.exists() else "Not measured."
         return f"{start}{text or ('None.' if name == 'problems' else 'Not measured.')}\n{end}"
 
-    return _REGION.sub(fill, page.read_text(encoding="utf-8"))
+    text, regions = _REGION.subn(fill, page.read_text(encoding="utf-8"))
+    if regions != len(re.findall("^<!-- results:", text, re.M)):
+        raise ValueError(f"{page} has a region with no FILE and NAME, or no <!-- end -->")
+    return text
 
 
 def _part(found: Record, name: str, path: Path | None, link: Path) -> str:

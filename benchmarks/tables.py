@@ -15,6 +15,7 @@ from benchmarks.figures import (
     speedup,
     under_floor,
 )
+from benchmarks.plans import SURFACE_ROWS
 from benchmarks.results import Record
 from benchmarks.workloads import ROWS
 
@@ -51,7 +52,8 @@ def summary(results: Record) -> str:
     def line(cases: list[Record]) -> Record:
         row, gains = ROWS[cases[0]["row"]], [speedup(case) for case in cases]
         kernels = [kernel_speedups(case) for case in cases]
-        everywhere = [name for name in kernels[0] if all(name in found for found in kernels)]
+        named = any(best(case, "kernel") for case in cases)
+        everywhere = [name for name in kernels[0] if named and all(name in found for found in kernels)]
         target = f"{row.cpu_target:g}x" + " (missed)" * (mean(gains) < row.cpu_target)
         return {
             "Workload": row.title,
@@ -90,7 +92,7 @@ def shapes(results: Record) -> str:
             "Speed-up": f"**{speedup(case):.2f}x**",
             **_by_layout(case),
             "Ran on": _route(ours),
-            "Kernel alone": _named(kernel_speedups(case)),
+            "Kernel alone": _named(kernel_speedups(case)) if best(case, "kernel") else "",
             "Of peak": _of_peak(case, _peaks(results)),
             "MiB, ours / baseline": _mebibytes(ours, baseline),
         }
@@ -149,7 +151,7 @@ def memory(results: Record) -> str:
 
 def surface(results: Record, worst: int | None = None) -> str:
     """Every way of calling, the lowest ratio first."""
-    cases = measured(results, ["small", "large"])
+    cases = measured(results, SURFACE_ROWS)
     cases.sort(key=lambda case: min(speedup(case, layout=layout) for layout in LAYOUTS))
     table = _table(
         {

@@ -17,7 +17,7 @@ def our_clock() -> float:
 
 
 @pytest.mark.benchmark(timer=our_clock, disable_gc=True)
-def test_speed(benchmark: Any, run: Any, case: Case) -> None:
+def test_speed(benchmark: Any, benchmark_run: Any, case: Case) -> None:
     def drive(turns: Turns, rounds: int, ours: str) -> None:
         def one_round() -> None:
             global _our_seconds
@@ -27,8 +27,9 @@ def test_speed(benchmark: Any, run: Any, case: Case) -> None:
         benchmark.pedantic(one_round, rounds=rounds)
 
     benchmark.group = case.row
-    figures = measure(case, run.device, run.seconds, drive)
+    figures = measure(case, benchmark_run.device, benchmark_run.seconds, drive)
     benchmark.extra_info.update(figures)
     reason = "; ".join(figures["errors"])
-    run.record(case, **figures, **({"status": "failed", "reason": reason} if reason else {"status": "measured"}))
+    outcome = {"status": "failed", "reason": reason} if reason else {"status": "measured"}
+    benchmark_run.record(case, **figures, **outcome)
     assert not reason

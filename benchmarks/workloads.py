@@ -83,11 +83,15 @@ EFFICIENTNET_B0 = (
     depthwise(240, 28, 5),
     depthwise(480, 14, 3),
     depthwise(1152, 7, 5),
+    depthwise(32, 112, 3),
+    depthwise(480, 14, 5),
+    depthwise(672, 14, 5, 2),
+    depthwise(1152, 7, 3),
 )
 CONVNEXT_T = tuple(depthwise(c, size, 7, bias=True) for c, size in ((384, 14), (96, 56), (192, 28), (768, 7)))
-# The baseline needs seconds a step on these even at a small batch.
+# At the usual batch the baseline needs seconds a step on these.
 REPLKNET_31B = tuple(
-    depthwise(*shape, batches=(2, 32)) for shape in ((1024, 7, 13), (512, 14, 27), (256, 28, 29), (128, 56, 31))
+    depthwise(*shape, batches=(8, 32)) for shape in ((1024, 7, 13), (512, 14, 27), (256, 28, 29), (128, 56, 31))
 )
 MIXNET_M = (
     depthwise(480, 14, (3, 5, 7, 9)),
