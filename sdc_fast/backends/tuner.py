@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from sdc_fast.problem import Problem
 from sdc_fast.rings import sample_radius
 
 FORWARD = (Pass.FORWARD,)
+SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
 
 
 class Call(NamedTuple):
@@ -140,5 +142,9 @@ def _read(key: str) -> Decision | None:
 @functools.cache
 def _source_digest() -> str:
     """Identify the backends' code, this file's format included: a change to any of it makes old timings stale."""
-    sources = (path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in _sources())).hexdigest()
+
+
+def _sources() -> list[Path]:
+    walk = os.walk(Path(__file__).parent, followlinks=True)  # In a checkout the CUDA sources lie behind a link.
+    return sorted(Path(folder, name) for folder, _, names in walk for name in names if name.endswith(SOURCE_SUFFIXES))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sdc_fast.backends import auto, explanation, registry, select
-from sdc_fast.backends.tuner import Call, Tuner
+from sdc_fast.backends.tuner import Call, Tuner, _sources
 from tests import harness
 from tests.backends.auto import fakes
 from tests.harness import Case
@@ -153,6 +153,11 @@ def test_a_stored_choice_is_not_used_after_a_change(bench, change, tmp_path, mon
             entry.write_bytes(entry.read_bytes()[:-1])
     assert bench.timed_anew(bench.tuner())
     assert not bench.timed_anew(bench.tuner())
+
+
+def test_the_sources_that_key_a_choice_include_every_gpu_kernel():
+    kinds = {(path.parts[-3], path.suffix) for path in _sources() if path.parent.name == "kernels"}
+    assert {("triton", ".py"), ("cuda", ".cu")} <= kinds
 
 
 def test_a_layer_and_a_plain_call_at_its_rate_share_a_stored_choice(bench):
