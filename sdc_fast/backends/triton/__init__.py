@@ -57,11 +57,7 @@ def backward(
 
 
 def _uses_tf32(problem: Problem) -> bool:
-    return (
-        problem.dtype == torch.float32
-        and problem.device.type != "cpu"
-        and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    )
+    return problem.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 # A plan keeps the kernels that its first call compiled, so which operands are absent is part of its key.

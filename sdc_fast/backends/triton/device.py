@@ -22,7 +22,8 @@ def card(device: torch.device) -> Card:
     if device.type == "cpu":  # The interpreter runs one program at a time, in tiles that fit every card.
         return Card((8, 6), 1, 99 * 1024)
     found = torch.cuda.get_device_properties(device)
-    return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
+    shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card((found.major, found.minor), found.multi_processor_count, shared_bytes)
 
 
 def interpreting() -> bool:

@@ -1,6 +1,7 @@
 """The launchers. A plan works out grids and arguments once, so that a call only allocates and launches."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ class ForwardPlan:
 
 
 class BackwardPlan:
-    """At most five launches: stage dy, pack the weight, the input gradient, the partial sums of dw and db, their sum."""
+    """At most five launches: staging dy, packing the weight, dx, the partial sums of dw and db, and their sum."""
 
     def __init__(self, problem: Problem, tf32: bool, picks: Picks, needs: Needs) -> None:
         layer = describe_layer(problem, tf32)
@@ -203,7 +204,7 @@ def _conform(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
 
 
 def _launch(
-    kernel: object, programs: int, sizes: tuple[int, ...], layer: Layer, tile: Tile | Strips, *more: int
+    kernel: Any, programs: int, sizes: tuple[int, ...], layer: Layer, tile: Tile | Strips, *more: int
 ) -> Launch:
     return Launch(kernel, programs, *sizes, layer, tile, *more, warps=tile.warps, stages=tile.stages)
 
@@ -224,7 +225,7 @@ def _strip_tiles(problem: Problem, size: Pair, tile: Strips, phases: int) -> int
 
 
 def _split(problem: Problem, programs: int, steps: int, terms: int) -> tuple[int, int]:
-    """Cut a loop of ``steps``, each of which adds ``terms`` to a sum, into splits. Return their span and their count."""
+    """Cut a loop of ``steps``, each adding ``terms`` to a sum, into splits. Return their span and their count."""
     wanted = max(device.card(problem.device).processors * PROGRAMS_PER_PROCESSOR // programs, 1)
     span = min(max(cdiv(steps, wanted), LEAST_SPAN), MOST_TERMS // terms)
     splits = cdiv(steps, span)

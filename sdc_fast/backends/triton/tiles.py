@@ -6,16 +6,18 @@ Each offer costs the tuner a compilation, so a pass has at most three.
 import math
 from typing import NamedTuple
 
-import torch
-
 from sdc_fast.backends.protocol import Pass
 from sdc_fast.backends.triton import device
 from sdc_fast.problem import Problem
 
 # Tensor cores take no shorter side.
 LEAST_SIDE = 16
-# Every program sorts its group's filters for itself, in registers, which bounds their number.
+# Hopper's fastest matrix instruction takes this many rows.
+WARP_GROUP_ROWS = 64
+# Every program sorts its group's filters for itself, in registers, which bounds their number, and that times the
+# number of different radii.
 MOST_SORTED = 1024
+MOST_SORTING_COUNTS = 8192
 # Below this rate nearly every filter is full, and sorting skips less than it costs.
 SORTING_RATE = 0.2
 # A depthwise kernel unrolls a line of taps over a strip. Layers beyond these limits run as grouped ones.
@@ -81,81 +83,71 @@ def _side(count: int, most: int, least: int = LEAST_SIDE) -> int:
 
 def _products(problem: Problem, which: Pass, tf32: bool) -> list[Tile]:
     """Choose tiles by the roles in a product: `long` (pixels, or pairs) by `wide` results, summed `deep` at a step."""
-    card, itemsize = device.card(problem.device), problem.dtype.itemsize
-    channels, filters = problem.group_channels, problem.group_filters
-    plane = math.prod(problem.out_size)
-    if which == Pass.WEIGHT_GRADIENT:
-        long = channels * (1 if problem.per == "sample" else math.prod(problem.kernel_size))
-        wide, deep = filters, 64
-    else:
-        long = 256
-        wide, deep = (filters, channels) if which == Pass.FORWARD else (channels, filters)
-    # Only whole 16-byte vectors are copied to shared memory asynchronously. Anything else passes through registers,
-    # as do operands that are selected in the loop and all products that are not on tensor cores: those get small tiles.
-    vectors = problem.channels_last and channels * itemsize % 16 == 0
-    vectors &= which == Pass.FORWARD or filters * itemsize % 16 == 0
-    tensor_cores = itemsize == 2 or tf32
-    selects = problem.per == "connection" if which == Pass.FORWARD else problem.per == "sample"
-    streams = tensor_cores and vectors and not selects
-    if problem.dtype == torch.float64:
-        most = (32, 32, 16)
-    elif not tensor_cores:
-        most = (64, 64, 16)
-    elif not streams:
-        most = (64, 64 if selects else 128, 32)
-    else:
-        most = (128, 128, 128 // itemsize)  # Rows of 128 bytes: one cache line, and the widest swizzle.
-    long, wide, deep = (
-        _side(long, most[0], 32 if problem.per == "sample" else 64),
-        _side(wide, most[1]),
-        _side(deep, most[2]),
+    card, itemsize, filters = device.card(problem.device), problem.dtype.itemsize, problem.group_filters
+    most_long, most_wide, most_deep = _largest_tile(problem, which, tf32)
+    results, terms = (
+        (problem.group_channels, filters) if which == Pass.INPUT_GRADIENT else (filters, problem.group_channels)
     )
-    long = min(long, most[0])
+    wide = _side(results, most_wide)
+    if which == Pass.WEIGHT_GRADIENT:
+        pairs = terms * (1 if problem.per == "sample" else math.prod(problem.kernel_size))
+        longs, deep = (
+            [_side(pairs, most_long, min(WARP_GROUP_ROWS, most_long, max(cover(pairs), LEAST_SIDE)))],
+            most_deep,
+        )
+    else:
+        longs, deep = _pixel_sides(problem, which, most_long, cdiv(results, wide), wide), _side(terms, most_deep)
 
-    def programs(long: int, wide: int) -> int:
-        across = filters if which == Pass.FORWARD else channels
-        pixels = problem.batch * (plane if which == Pass.FORWARD else math.prod(problem.in_size))
-        return cdiv(pixels, long) * cdiv(across, wide) * problem.groups
-
-    def tile(long: int, wide: int, sort: bool) -> Tile:
-        sides = {
-            Pass.FORWARD: (long, deep, wide),
-            Pass.INPUT_GRADIENT: (long, wide, deep),
-            Pass.WEIGHT_GRADIENT: (deep, long, wide),
-        }[which]
+    def tile(long: int, wide: int, sort: int) -> Tile:
+        sides = ((long, deep, wide), (long, wide, deep), (deep, long, wide))[which]
         # Every warp repeats a step's index arithmetic, which competes with the tensor cores for issue slots: use the
-        # fewest warps whose registers hold the sums.
-        warps = 8 if long * wide > (128 * 128 if streams else 64 * 64) else 4
+        # fewest warps whose registers hold the sums. Before Hopper, registers hold the operands as well.
+        sums_in_four = 128 * 128 if card.capability[0] == 9 else 128 * 64
+        warps = 8 if long * wide > (sums_in_four if most_long == 128 else 64 * 64) else 4
+        # A fourth stage, if two programs still fit a processor, so that one's start and end hide in the other's loop.
         stages = 4 if 4 * (long + wide) * deep * itemsize <= card.shared_bytes * 3 // 7 else 3
-        return Tile(*sides, cover(filters) if sort else 0, warps, stages)
+        return Tile(*sides, sort, warps, stages)
 
-    others = []
-    if which != Pass.WEIGHT_GRADIENT and long == 128:
-        if programs(128, wide) < card.processors or (problem.per == "sample" and _side(plane, 128, 64) == 64):
-            long, others = 64, [tile(128, wide, False)]
-        elif (
-            wide == 128
-            and card.shared_bytes > 160 * 1024
-            and problem.per == "filter"
-            and programs(256, 128) >= card.processors
-        ):
-            others = [tile(256, 128, False)]  # A quarter less traffic from L2, which is what bounds the largest layers.
-        else:
-            others = [tile(64, wide, False)]
-    plain = tile(long, wide, False)
-
+    plain = [tile(long, wide, 0) for long in longs]
     sortable = problem.per == "filter" or (problem.per == "sample" and which == Pass.FORWARD)
-    rate = problem.tuning_rate
-    if (
-        not sortable
-        or not 64 < filters <= MOST_SORTED
-        or problem.outer_ring == 0
-        or (rate is not None and rate < SORTING_RATE)
-    ):
-        return [plain, *others]
+    pays = problem.outer_ring > 0 and (problem.tuning_rate is None or problem.tuning_rate >= SORTING_RATE)
+    fits = filters <= MOST_SORTED and cover(filters) * cover(problem.outer_ring + 2) <= MOST_SORTING_COUNTS
+    if not (sortable and pays and fits and filters > 64):
+        return plain
     # Skipping goes by whole tiles of filters, so it takes a few of them. The input gradient skips along its sum.
-    by_radius = tile(long, wide if which == Pass.INPUT_GRADIENT or filters > 256 else min(wide, 64), True)
-    return [by_radius, plain, *others] if rate is not None and filters >= 256 else [plain, by_radius, *others]
+    by_radius = tile(longs[0], wide if which == Pass.INPUT_GRADIENT or filters > 256 else min(wide, 64), cover(filters))
+    return [by_radius, *plain] if filters >= 256 else [plain[0], by_radius, *plain[1:]]
+
+
+def _largest_tile(problem: Problem, which: Pass, tf32: bool) -> tuple[int, int, int]:
+    """Return the most that `long`, `wide` and `deep` may be before registers spill."""
+    itemsize = problem.dtype.itemsize
+    if itemsize == 8:
+        return 32, 32, 16
+    if itemsize == 4 and not tf32:  # No tensor cores: each thread holds its rows and columns of both operands.
+        return 64, 64, 16
+    if problem.per == ("connection" if which == Pass.FORWARD else "sample"):  # An operand is selected in registers.
+        return 64, 64, 32
+    line = 128 // itemsize  # One cache line, and the widest swizzle of shared memory.
+    depths = ((problem.group_channels,), (problem.group_filters,), (problem.group_channels, problem.group_filters))[
+        which
+    ]
+    if problem.channels_last and all(depth * itemsize % 16 == 0 for depth in depths):
+        return 128, 128, line
+    return 64, 128, 32  # Maps are gathered element by element, with an address each.
+
+
+def _pixel_sides(problem: Problem, which: Pass, most: int, tiles_across: int, wide: int) -> list[int]:
+    """Return the numbers of pixels in a tile that are worth trying."""
+    if most < 128:
+        return [most]
+    card = device.card(problem.device)
+    plane = math.prod(problem.out_size if which == Pass.FORWARD else problem.in_size)
+    waves = cdiv(problem.batch * plane, 128) * tiles_across * problem.groups / card.processors
+    if waves < 1 or (problem.per == "sample" and _side(plane, 128, 64) == 64):
+        return [64, 128]
+    # Twice the pixels read a quarter less from L2, which is what bounds the largest layers on Hopper.
+    return [128, 256] if wide == 128 and waves >= 2 and card.capability[0] == 9 else [128, 64]
 
 
 def _runs_in_strips(problem: Problem) -> bool:
@@ -194,15 +186,19 @@ def _strips(problem: Problem, which: Pass) -> list[Strips]:
         held += lines * kernel
 
     strips = problem.batch * cdiv(size[along], run) * size[1 - along]
-    if not problem.channels_last:
-        # With one channel a program, the weights are the same in every lane and skipping is exact.
+    if problem.channels_last:
+        # Adjacent channels in a thread share its addresses and bounds checks, and load as one vector.
+        vector = 4 if held * words <= 36 else 2 if held * words <= 80 else 1
+        vector = math.gcd(vector, depth, 16 // problem.dtype.itemsize) if problem.group_filters == 1 else 1
+        channels = _side(depth, 32 * min(vector, 2), least=4)
+        lanes = STRIP_THREADS * vector // channels
+    else:
+        # With one channel a program, the weights are the same in every lane, and no dead line of taps is run.
         lanes = min(STRIP_THREADS, cover(strips))
-        return [Strips(lanes, STRIP_THREADS // lanes, run, lines, False, STRIP_THREADS // 32)]
-
-    # Adjacent channels in a thread share its addresses and bounds checks, and load as one vector.
-    vector = 4 if held * words <= 36 else 2 if held * words <= 80 else 1
-    vector = math.gcd(vector, depth, 16 // problem.dtype.itemsize) if problem.group_filters == 1 else 1
-    channels = _side(depth, 32 * min(vector, 2), least=max(vector, 4))
-    tile = Strips(STRIP_THREADS * vector // channels, channels, run, lines, False, STRIP_THREADS // 32)
-    # A filter's taps are adjacent in the weight, so across channels each load of it in place is a gather.
-    return [tile] if which == Pass.WEIGHT_GRADIENT else [tile._replace(packed=True), tile]
+        channels = STRIP_THREADS // lanes
+    in_place = Strips(lanes, channels, run, lines, False, STRIP_THREADS // 32)
+    if which == Pass.WEIGHT_GRADIENT:
+        return [in_place]
+    # A weight read in place is selected, widened and scaled at every use, and across channels it is gathered too.
+    packed = in_place._replace(packed=True)
+    return [packed, in_place] if problem.channels_last or transposed else [in_place, packed]

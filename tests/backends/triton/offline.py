@@ -93,26 +93,33 @@ def stub_driver(architecture):
         forget_plans()
 
 
-def compile_variants(case, architecture, first_only=False, rate=None):
-    """Run each variant of each pass, and yield the pass, the variant's name and its launches."""
+def run_pass(problem, tensors, which, variant):
+    x, w, radius, bias, scale, dy = tensors
+    if which == Pass.FORWARD:
+        backend.forward(problem, x, w, radius, bias, scale, variant)
+    elif which == Pass.INPUT_GRADIENT:
+        backend.backward(problem, dy, x, w, radius, scale, (True, False, False), (variant, None))
+    else:
+        backend.backward(problem, dy, x, w, radius, scale, (False, True, bias is not None), (None, variant))
+
+
+def compile_variants(case, architecture):
+    """Run each variant of each pass, and list the pass, the variant's name and its launches."""
+    problem, tensors = on_meta(case)
+    found = []
     with stub_driver(architecture) as started, precision(case.tf32):
-        problem, (x, w, radius, bias, scale, dy) = on_meta(case, rate)
         for which in Pass:
-            for name in backend.variants(problem, which)[: 1 if first_only else None]:
+            for name in backend.variants(problem, which):
+                run_pass(problem, tensors, which, name)
+                found.append((which, name, started.copy()))
                 started.clear()
-                if which == Pass.FORWARD:
-                    backend.forward(problem, x, w, radius, bias, scale, name)
-                elif which == Pass.INPUT_GRADIENT:
-                    backend.backward(problem, dy, x, w, radius, scale, (True, False, False), (name, None))
-                else:
-                    backend.backward(problem, dy, x, w, radius, scale, (False, True, case.bias), (None, name))
-                yield which, name, list(started)
+    return found
 
 
-def on_meta(case, rate=None):
+def on_meta(case):
     """Return the case's problem and operands, of any size, without memory."""
     weight_shape = (case.filters, case.channels // case.groups, *pair(case.kernel))
-    settings = Settings(pair(case.stride), pair(case.padding), pair(case.dilation), case.groups, tuning_rate=rate)
+    settings = Settings(pair(case.stride), pair(case.padding), pair(case.dilation), case.groups)
     shapes = ((case.batch, case.channels, *pair(case.size)), weight_shape, case.radius_shape)
     problem = describe(*shapes, settings, case.layout == "channels_last", case.dtype, torch.device("meta"))
     x, w, dy = map(problem.empty, (problem.input_shape, weight_shape, problem.output_shape))

@@ -12,6 +12,7 @@ from sdc_fast.backends.triton.kernels.parts import (
     index,
     kernel,
     live_range,
+    load_live,
     load_radii,
     peel,
     peel_in_loop,
@@ -193,7 +194,7 @@ def forward(
             weights = tl.load(w + (tap * tap_step + first * channel_step), used, 0.0)
             if layer.per_connection:
                 connections = radius + first + (filters[:, None] * layer.channels + channels[None, :])
-                weights = tl.where(load_radii(connections, used, layer) >= ring, weights, 0.0)
+                weights = tl.where(load_live(connections, used, ring, layer), weights, 0.0)
             sums = multiply_add(inputs, tl.trans(weights), sums, layer)
 
     if scale is not None:
@@ -276,7 +277,7 @@ def input_gradient(
             at = (row * layer.columns.kernel + column) * (layer.groups * layer.channels * layer.filters) + first
             weights = tl.load(packed + at, (channels < layer.channels)[:, None] & real[None, :], 0.0)
             if layer.per_sample:
-                live = (load_radii(radius + first + slots, real, layer) >= ring)[None, :]
+                live = load_live(radius + first + slots, real, ring, layer)[None, :]
                 weights = tl.where(live, weights, 0.0)
                 if gradients.dtype == tl.float16:
                     gradients = tl.where(live, gradients, 0.0)
@@ -318,7 +319,7 @@ def weight_gradient(
     abreast: tl.constexpr,
     with_bias: tl.constexpr,
 ) -> None:
-    """partials[split, filter, tap, channel] = sum over the split's pixels of dy[pixel, filter] * x[pixel + tap, channel].
+    """partials[split, filter, tap, channel] = sum over its pixels of dy[pixel, filter] * x[pixel + tap, channel].
 
     A program owns a tile of (tap, channel) pairs by filters, and `span` tiles of pixels; it ends at once if none of
     its taps is live. Taps lie `pitch` pairs apart, so a narrow layer fills a tile with several taps, which then share
@@ -355,9 +356,9 @@ def weight_gradient(
     channels, taps = peel(pair_tile * tile.channels + tl.arange(0, tile.channels), pitch)
     pairs = (taps < layer.taps) & (channels < layer.channels)
     ring = tl.min(tl.where(pairs, tap_ring(taps, layer), layer.outer_ring), 0)
-    if not layer.per_sample and not layer.per_connection:
-        if tl.max(load_radii(radius + filters, slots < layer.filters, layer), 0) < ring:
-            return
+    per_filter: tl.constexpr = not (layer.per_sample or layer.per_connection)
+    if per_filter and tl.max(load_radii(radius + filters, slots < layer.filters, layer), 0) < ring:
+        return
     column, row = peel(taps, layer.columns.kernel)
     down = row * layer.rows.dilation - layer.rows.padding
     right = column * layer.columns.dilation - layer.columns.padding
@@ -369,8 +370,8 @@ def weight_gradient(
         sample, pixel, exists = pixel_tile(index(step, layer), batch, out_plane, tile.pixels, abreast, layer)
         gradients = load_gradients(staged, (sample, pixel, exists), out_plane, group, slots, layer)
         if layer.per_sample:
-            radii = load_radii(radius + sample * (layer.groups * layer.filters) + filters, slots < layer.filters, layer)
-            gradients = tl.where((radii >= ring)[None, :], gradients, 0.0)
+            radii = radius + sample * (layer.groups * layer.filters) + filters
+            gradients = tl.where(load_live(radii, slots < layer.filters, ring, layer)[None, :], gradients, 0.0)
         out_column, out_row = peel_in_loop(pixel, out_width, layer)
         top, left = out_row * layer.rows.stride, out_column * layer.columns.stride
         corner = pixel_offsets(sample, top * width + left, plane, layer.groups * layer.channels, layer)

@@ -66,7 +66,7 @@ def load_line(
     pointers, step = locate(maps, sizes, depth, place, channel, layer)
     mask = mask & within(place[2], sizes[1])
     dtype: tl.constexpr = tl.float64 if maps.dtype.element_ty == tl.float64 else tl.float32
-    line = ()
+    line: tl.tuple = ()
     for i in tl.static_range(count):
         line += (tl.load(pointers + index(i, layer) * step, mask & within(place[1] + i, sizes[0]), 0.0).to(dtype),)
     return line
@@ -156,7 +156,7 @@ def convolve(
                     weights = tl.where(ring <= radii, weights, 0.0)
                 if scale is not None:
                     weights *= tl.load(scale + ring)
-                updated = ()
+                updated: tl.tuple = ()
                 for i in tl.static_range(tile.run):
                     if not transposed:
                         updated += (tl.fma(values[i * along.stride + k * along.dilation], weights, sums[i]),)
@@ -168,7 +168,7 @@ def convolve(
                 sums = updated
         if transposed and source.dtype.element_ty == tl.float16:
             # The gradient at a filter with no taps may have overflowed, and zero times that is NaN.
-            kept = ()
+            kept: tl.tuple = ()
             for i in tl.static_range(tile.run):
                 kept += (tl.where(radii >= 0, sums[i], before[i]),)
             sums = kept
@@ -238,7 +238,7 @@ def weight_gradient(
         if layer.per_sample:
             radii = load_radii(radius + (sample * filter_count + filters), exists, layer)
         start = block * (tile.run * along.stride) - along.padding
-        updated = ()
+        updated: tl.tuple = ()
         for j in tl.static_range(tile.lines):
             place = (sample, start, line * across.stride - across.padding + (first + j) * across.dilation)
             live = exists & within(first + j - low, high - low)
@@ -259,7 +259,7 @@ def weight_gradient(
         for k in tl.static_range(along.kernel):
             at = filters * layer.taps + tap_number(k, tap_across, layer)
             tl.store(partials + at, tl.sum(sums[k], strip_axis, keep_dims=True), real)
-        rotated = ()
+        rotated: tl.tuple = ()
         for k in tl.static_range(tile.lines * along.kernel):
             rotated += (sums[(k + along.kernel) % (tile.lines * along.kernel)],)
         sums = rotated

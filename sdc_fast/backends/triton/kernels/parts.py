@@ -57,13 +57,19 @@ def load_radii(pointers: tl.tensor, mask: tl.tensor, layer: tl.constexpr) -> tl.
 
 
 @triton.jit
+def load_live(pointers: tl.tensor, mask: tl.tensor, ring: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    """Say whether radii reach a ring, which needs no clamping. Masked ones do not."""
+    return tl.load(pointers, mask, layer.radius_offset - 1) >= ring + layer.radius_offset
+
+
+@triton.jit
 def largest_radii(
     pointers: tl.tensor, mask: tl.tensor, count: tl.tensor, step: tl.constexpr, layer: tl.constexpr
 ) -> tl.tensor:
     """Return, for each pointer, the largest of `count` radii that lie `step` apart."""
-    largest = tl.full((16, pointers.shape[0]), -1, tl.int32)
-    for first in range(0, count, 16):
-        position = index(first + tl.arange(0, 16), layer)[:, None]
+    largest = tl.full((4, pointers.shape[0]), -1, tl.int32)
+    for first in range(0, count, 4):
+        position = index(first + tl.arange(0, 4), layer)[:, None]
         radii = load_radii(pointers[None, :] + position * step, mask[None, :] & (position < count), layer)
         largest = tl.maximum(largest, radii)
     return tl.max(largest, 0)
@@ -71,7 +77,7 @@ def largest_radii(
 
 @triton.jit
 def filters_at(slots: tl.tensor, radius: tl.tensor, layer: tl.constexpr, sort: tl.constexpr) -> tl.tensor:
-    """Name the filter in each slot of a group, whose radii start at `radius`. A slot past the last keeps its number.
+    """Name the filter in each slot of a group, whose radii start at `radius`.
 
     `sort` is 0 for the given order, or a power of two that covers the group for falling radius. Each program repeats
     this stable counting sort: it is cheaper than a launch, and leaves nothing to store.
@@ -80,14 +86,17 @@ def filters_at(slots: tl.tensor, radius: tl.tensor, layer: tl.constexpr, sort: t
     if sort:
         everyone = tl.arange(0, sort)
         radii = load_radii(radius + everyone, everyone < layer.filters, layer)
-        ranks = everyone
-        placed = 0
-        for passed in range(layer.outer_ring + 2):
-            hits = (radii == layer.outer_ring - passed).to(tl.int32)
-            ranks = tl.where(hits != 0, placed + tl.cumsum(hits, 0) - 1, ranks)
-            placed += tl.sum(hits, 0)
-        filters = tl.sum(tl.where(ranks[None, :] == slots.to(tl.int32)[:, None], everyone[None, :], 0), 1)
-        filters = tl.where(slots < layer.filters, filters, slots)
+        # Go through the filters once for each radius, counting those that have it. Slot s belongs to the filter at
+        # which the count first exceeds s, and bisection finds that place.
+        rounds: tl.constexpr = triton.next_power_of_2(layer.outer_ring + 2)
+        hits = radii[None, :] == layer.outer_ring - tl.arange(0, rounds)[:, None]
+        counts = tl.cumsum(tl.reshape(hits.to(tl.int32), (rounds * sort,)), 0)
+        places = tl.full(slots.shape, 0, tl.int32)
+        leap = rounds * sort // 2
+        while leap > 0:
+            places += tl.where(tl.gather(counts, places + (leap - 1), 0) <= slots, leap, 0)
+            leap //= 2
+        filters = places % sort
     return filters
 
 

@@ -8,7 +8,7 @@ from sdc_fast.backends.triton.kernels.parts import (
     index,
     kernel,
     largest_radii,
-    load_radii,
+    load_live,
     peel,
     pixel_offsets,
     spread,
@@ -47,10 +47,10 @@ def pack_weight(
     weights = tl.load(w + (filters * filter_size + elements), exists, 0.0).to(zero_sums((), w).dtype)
     if layer.per_connection:
         weights = tl.where(
-            load_radii(radius + (filters * layer.channels + channels), exists, layer) >= rings, weights, 0.0
+            load_live(radius + (filters * layer.channels + channels), exists, rings, layer), weights, 0.0
         )
     elif not layer.per_sample:
-        weights = tl.where(load_radii(radius + filters, (slots < layer.filters)[:, None], layer) >= rings, weights, 0.0)
+        weights = tl.where(load_live(radius + filters, (slots < layer.filters)[:, None], rings, layer), weights, 0.0)
     if scale is not None:
         weights *= tl.load(scale + rings, elements < filter_size, 0.0)
     at = ((taps * layer.groups + group) * layer.channels + channels) * layer.filters + slots[:, None]
@@ -136,14 +136,14 @@ def sum_partials(
     exists = elements < weight_size
     channels, rest = peel(elements, layer.channels)
     taps, filters = peel(rest, layer.taps)
-    if layer.per_sample:
-        radii = largest_radii(radius + filters, exists, batch, filter_count, layer)
-    else:
-        radii = load_radii(
-            radius + (filters * layer.channels + channels if layer.per_connection else filters), exists, layer
-        )
     rings = tap_ring(taps, layer)
     if scale is not None:
         totals *= tl.load(scale + rings)
+    if not layer.per_sample:
+        radii = radius + (filters * layer.channels + channels if layer.per_connection else filters)
+        totals = tl.where(load_live(radii, exists, rings, layer), totals, 0.0)
+    elif tl.max((totals != totals).to(tl.int32), 0) != 0:
+        # A tap that is dead in every sample has summed only zeros, unless one of them met an infinite input.
+        totals = tl.where(rings <= largest_radii(radius + filters, exists, batch, filter_count, layer), totals, 0.0)
     at = elements if layer.channels_last else (filters * layer.channels + channels) * layer.taps + taps
-    tl.store(dw + at, tl.where(rings <= radii, totals, 0.0).to(dw.dtype.element_ty), exists)
+    tl.store(dw + at, totals.to(dw.dtype.element_ty), exists)

@@ -1,0 +1,95 @@
+"""What the kernels do, counted in the interpreter: launches, loads and multiply-adds."""
+
+import pytest
+import torch
+
+from sdc_fast.backends import triton as backend
+from sdc_fast.backends.protocol import Pass
+from tests.backends.triton.offline import run_pass
+from tests.backends.triton.rig import interpreter
+from tests.harness import Case, operands, precision, problem_of, run
+
+DENSE = Case(batch=1, channels=64, filters=16, size=4, kernel=5, padding=2, bias=False)
+DEPTHWISE = Case(batch=1, channels=4, filters=4, groups=4, size=8, kernel=9, padding=4, bias=False)
+
+
+def work(case, which, kind=""):
+    """Return the record of the launch that does most of the arithmetic."""
+    with interpreter() as records, precision(False):
+        problem = problem_of(case)
+        name = next(name for name in backend.variants(problem, which) if name.startswith(kind))
+        run_pass(problem, operands(case), which, name)
+    return max(records, key=lambda record: record.products)
+
+
+@pytest.mark.parametrize("which", Pass)
+def test_dense_products_are_in_step_with_the_live_taps(which):
+    full, middle, centre, none = (work(DENSE.but(radius=radius), which).products for radius in (2, 1, 0, -1))
+    assert centre > 0
+    assert (full, middle, none) == (25 * centre, 9 * centre, 0)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("which", Pass)
+def test_depthwise_work_falls_with_the_radius(which, layout):
+    full, centre, none = (work(DEPTHWISE.but(radius=radius, layout=layout), which) for radius in (4, 0, -1))
+    assert full.products >= 3 * centre.products > none.products == 0
+    assert full.loaded >= 3 * centre.loaded
+
+
+@pytest.mark.parametrize("which", Pass)
+def test_sorting_skips_what_the_given_order_cannot(which):
+    case = DENSE.but(filters=128, kernel=3, padding=1, radius=(1, -1))
+    assert 2 * work(case, which, "sorted").products == work(case, which, "dense").products
+
+
+@pytest.mark.parametrize("which", [Pass.FORWARD, Pass.INPUT_GRADIENT])
+def test_each_sample_skips_by_its_own_radii(which):
+    case = DENSE.but(batch=2, per="sample")
+    mixed = work(case.but(radius=(2,) * 16 + (0,) * 16), which).products
+    assert 50 * mixed == 26 * work(case.but(radius=2), which).products
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(batch=1, channels=16, filters=16, size=16), Case(batch=16, channels=1, filters=1, size=16)],
+    ids=["dense", "depthwise"],
+)
+def test_a_strided_input_gradient_multiplies_no_gaps(case):
+    case = case.but(stride=2, radius=1)
+    needed = case.batch * case.channels * case.filters * 9 * 8 * 8
+    assert work(case, Pass.INPUT_GRADIENT).products == needed
+
+
+@pytest.mark.parametrize(
+    ("case", "forward"),
+    [
+        (Case(filters=256, size=3, dtype=torch.float16), ["forward"]),  # Sorted, and the most launches there are.
+        (Case(per="sample"), ["forward"]),
+        (Case(per="connection", layout="channels_last"), ["forward"]),
+        (Case(filters=4, groups=4), ["convolve"]),
+        (Case(filters=4, groups=4, layout="channels_last"), ["pack_weight", "convolve"]),  # The weight's layout copy.
+    ],
+    ids=repr,
+)
+def test_launch_budget(case, forward):
+    tensors = operands(case.but(scale=True))
+    with interpreter() as records:
+        run("triton", case, tensors)
+    launched = [record.kernel for record in records]
+    assert launched[: len(forward)] == forward
+    assert 3 <= len(launched) - len(forward) <= 5
+
+
+@pytest.mark.parametrize(
+    ("needs", "backward"),
+    [
+        ((True, False, False), ["pack_weight", "input_gradient"]),
+        ((False, True, True), ["weight_gradient", "sum_partials"]),
+    ],
+)
+def test_only_the_needed_gradients_are_launched(needs, backward):
+    case = Case(needs=needs)
+    with interpreter() as records:
+        run("triton", case, operands(case))
+    assert [record.kernel for record in records] == ["forward", *backward]
