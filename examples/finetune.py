@@ -25,7 +25,7 @@ from examples.cifar10.train import evaluate, machine
 MODEL = "resnet18.a1_in1k"
 RESOLUTION = 64
 BATCH_SIZE = 32
-LEARNING_RATE = 1e-3
+LEARNING_RATES = {"body": 2e-3, "head": 2e-2}  # The new classifier has few steps in which to catch up.
 RECALIBRATION_BATCHES = 16
 PLANS = ("none", "constant", "ramped")
 
@@ -59,10 +59,13 @@ def finetune(plan: str, seed: int, rate: float, epochs: int, data: Data) -> tupl
         schedulers = regularise(model, plan, rate, steps)
         torch.testing.assert_close(model(probe), pretrained)
 
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
-    schedulers.append(torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, total_steps=steps))
+    body = [parameter for name, parameter in model.named_parameters() if not name.startswith("fc.")]
+    optimizer = torch.optim.AdamW(
+        [{"params": body}, {"params": list(model.get_submodule("fc").parameters())}], fused=True
+    )
+    schedulers.append(torch.optim.lr_scheduler.OneCycleLR(optimizer, list(LEARNING_RATES.values()), steps))
     batches = (
-        batch for epoch in range(epochs) for batch in shuffled(data.train, BATCH_SIZE, True, seed * epochs + epoch)
+        batch for epoch in range(epochs) for batch in shuffled(data.train, BATCH_SIZE, False, seed * epochs + epoch)
     )
     model.train()
     for images, labels in tqdm(batches, f"{plan}-seed{seed}", steps, unit="step", mininterval=1):
@@ -97,7 +100,7 @@ def _run(options: argparse.Namespace) -> None:
         raise ExampleError(f"--rate must be at least 0 and below 1, got {options.rate}")
     device = cli.choose_device(options.device)
     data = load(options.data, options.train_size, options.test_size, device)
-    recipe = {"model": MODEL, "resolution": RESOLUTION, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE}
+    recipe = {"model": MODEL, "resolution": RESOLUTION, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATES}
     settings = {"recipe": {**recipe, "epochs": options.epochs, "rate": options.rate}, "data": data.copy}
     study = Study.join(options.out, {"experiment": "finetune", **settings, "device": device.type})
     if options.compare is None:
@@ -117,7 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--compare", type=cli.at_least(1), metavar="SEEDS", help=f"score {', '.join(PLANS)}; no export")
     parser.add_argument("--rate", type=float, default=0.1)
     parser.add_argument("--epochs", type=cli.at_least(1), default=1)
-    parser.add_argument("--train-size", type=cli.at_least(BATCH_SIZE), default=1920)
+    parser.add_argument("--train-size", type=cli.at_least(BATCH_SIZE), default=3200)
     parser.add_argument("--test-size", type=cli.at_least(1), default=1000)
     parser.add_argument("--out", type=Path, default=Path("runs", "finetune"))
     cli.run(_run, parser.parse_args(arguments))

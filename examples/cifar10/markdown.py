@@ -144,6 +144,6 @@ def finetune_table(study: Record) -> str:
     header = ["Plan", "Seeds", "Test %", "After `update_bn`", "Gain from `update_bn`", "Gain over `none`, both after"]
     protocol = (
         "`{model}` at {resolution}x{resolution}, {epochs} epoch(s), batch {batch_size}, AdamW peaking at "
-        "{learning_rate}, rate {rate}. "
+        "{learning_rate[body]} ({learning_rate[head]} for the classifier), rate {rate}. "
     )
     return f"{protocol.format(**study['settings']['recipe'])}{_provenance(study)}\n\n{_table(header, rows)}"

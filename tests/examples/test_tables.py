@@ -49,7 +49,8 @@ def test_tables_give_spread_and_paired_gains_beside_the_paper(tmp_path):
 
 def test_publishing_fills_each_region_and_leaves_the_rest(tmp_path, page):
     blank, sdc = tables.rewrite(page.read_text(encoding="utf-8"), []), {"sdc-linear-filter": [0.5]}
-    tuning = {"model": "net", "resolution": 64, "epochs": 1, "batch_size": 2, "learning_rate": 1, "rate": 0.1}
+    tuning = {"model": "net", "resolution": 64, "epochs": 1, "batch_size": 2, "rate": 0.1}
+    tuning["learning_rate"] = {"body": 1, "head": 2}
     ways = {"activation": {"plain": score(0.5), "exact": score(0.45), "images": 10}}
     folders = [
         study(tmp_path / "a", sdc, ways, processes=2),
