@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sdc_fast.modes import is_traced
 from sdc_fast.operands import check_floats, check_operands, widen_radius
 from sdc_fast.problem import Pair, Problem, Settings, describe, looks_channels_last
 from sdc_fast.rings import scale_dtype
@@ -50,9 +51,7 @@ def prepare(
     dtype = input.dtype
     if scale is not None and scale.dtype != scale_dtype(dtype):
         scale = scale.to(scale_dtype(dtype))
-    # Traced sizes are symbols or tensors, which no cache can hold.
-    traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    problem = (_describe if traced else _describe_cached)(
+    problem = (_describe if is_traced() else _describe_cached)(
         input.shape, input.stride(), weight.shape, weight.stride(), radius.shape, settings, dtype, device
     )
     return problem, input, weight, bias, scale

@@ -14,39 +14,8 @@ from torch.autograd.function import Function
 from sdc_fast import backends
 from sdc_fast.backends import masked
 from sdc_fast.backends.protocol import Gradients, Needs
+from sdc_fast.modes import needs_plain_ops
 from sdc_fast.problem import Problem
-
-_ORDINARY = (Tensor, torch.nn.Parameter)
-
-
-def needs_plain_ops(backend: str, *tensors: Tensor | None) -> bool:
-    """Say whether something must see each operation, which raw pointers would bypass. A named backend refuses."""
-    reason = _watcher(tensors)
-    if reason is None:
-        return False
-    if backend not in ("auto", "masked"):
-        raise RuntimeError(f"backend={backend!r} cannot run {reason}; use backend='auto' or 'masked'")
-    return True
-
-
-def _watcher(tensors: tuple[Tensor | None, ...]) -> str | None:
-    if torch._C._are_functorch_transforms_active():
-        return "under a torch.func transform"
-    if torch.compiler.is_compiling():
-        if torch.compiler.is_exporting():
-            return "under torch.export"
-        if forward_ad._current_level >= 0:
-            return "in compiled forward-mode differentiation"
-    elif torch._C._len_torch_dispatch_stack():
-        return "under a dispatch mode"
-    elif torch._C._is_tracing():
-        return "under torch.jit.trace"
-    elif any(t is not None and torch._C._functorch.is_legacy_batchedtensor(t) for t in tensors):
-        return "on batched gradients"
-    for tensor in tensors:
-        if tensor is not None and type(tensor) not in _ORDINARY:
-            return "on a tensor subclass"
-    return None
 
 
 def convolve(

@@ -8,6 +8,7 @@ from torch import Tensor
 from sdc_fast import autograd
 from sdc_fast.arguments import prepare, settle
 from sdc_fast.backends import check_name, masked
+from sdc_fast.modes import needs_plain_ops
 from sdc_fast.problem import Settings
 
 
@@ -52,7 +53,7 @@ def convolve(
 ) -> Tensor:
     """`conv2d` for the layers, which build the settings, the int64 radius and the scale themselves."""
     problem, x, weight, bias, scale = prepare(input, weight, radius, bias, scale, settings)
-    if autograd.needs_plain_ops(backend, x, weight, radius, bias, scale):
+    if needs_plain_ops(backend, x, weight, radius, bias, scale):
         y = masked.forward(problem, x, weight, radius, bias, scale)
     elif torch.compiler.is_compiling():
         from sdc_fast import tracing

@@ -26,9 +26,11 @@ def check_operands(
     input: Tensor, weight: Tensor, radius: Tensor, bias: Tensor | None, ring_scale: Tensor | None
 ) -> None:
     """Check each operand's type, and all about the weight's rank, the radius and the scale but the radius's shape."""
-    required = (("input", input), ("weight", weight), ("radius", radius))
-    for name, value in (*required, *((n, v) for n, v in (("bias", bias), ("ring_scale", ring_scale)) if v is not None)):
+    operands = (("input", input), ("weight", weight), ("radius", radius), ("bias", bias), ("ring_scale", ring_scale))
+    for name, value in operands:
         if not isinstance(value, Tensor):
+            if value is None and name in ("bias", "ring_scale"):
+                continue
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
         if value.layout != torch.strided:
             raise RuntimeError(f"{name} must be a dense tensor, got layout {value.layout}")

@@ -1,13 +1,14 @@
 """The registered operators through which `torch.compile` reaches the backends."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdc_fast import backends
+from sdc_fast.backends import masked
 from sdc_fast.problem import Problem, Settings, describe
 
 _describe_cached = functools.lru_cache(maxsize=1024)(describe)
@@ -17,7 +18,7 @@ def convolve(
     problem: Problem, backend: str, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
 ) -> Tensor:
     """Put the forward operator into the graph."""
-    return forward_op(x, w, bias, radius, scale, *pack(problem), backend)
+    return torch.ops.sdc_fast.conv2d.default(x, w, bias, radius, scale, *pack(problem), backend)
 
 
 def pack(problem: Problem) -> tuple[list[int], float | None, bool]:
@@ -34,8 +35,7 @@ def _unpack(
     return x.shape, w.shape, radius.shape, settings, channels_last, x.dtype, x.device
 
 
-@torch.library.custom_op("sdc_fast::conv2d", mutates_args=())
-def forward_op(
+def _forward(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -50,8 +50,7 @@ def forward_op(
     return backends.select(backend, problem).forward(problem, x, w, radius, bias, scale)
 
 
-@torch.library.custom_op("sdc_fast::conv2d_backward", mutates_args=())
-def backward_op(
+def _backward(
     dy: Tensor,
     x: Tensor,
     w: Tensor,
@@ -71,13 +70,11 @@ def backward_op(
     return dx, dw, db
 
 
-@forward_op.register_fake
 def _forward_shape(x: Tensor, w: Tensor, bias: Any, radius: Tensor, scale: Any, *options: Any) -> Tensor:
     problem = describe(*_unpack(x, w, radius, *options[:3]))
     return problem.empty(problem.output_shape)
 
 
-@backward_op.register_fake
 def _backward_shapes(
     dy: Tensor, x: Tensor, w: Tensor, radius: Tensor, scale: Any, needs: Sequence[bool], *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -96,8 +93,22 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad[:3]
-    found = backward_op(dy, *ctx.saved_tensors, needs, *ctx.options)
+    x, w, radius, scale = ctx.saved_tensors
+    if torch.is_grad_enabled():  # A second derivative may follow, which the backward operator lacks.
+        found = masked.backward(describe(*_unpack(x, w, radius, *ctx.options[:3])), dy, x, w, radius, scale, needs)
+    else:
+        found = torch.ops.sdc_fast.conv2d_backward.default(dy, x, w, radius, scale, needs, *ctx.options)
     return *(gradient if needed else None for gradient, needed in zip(found, needs, strict=True)), *[None] * 6
 
 
-forward_op.register_autograd(_differentiate, setup_context=_save)
+def _register(name: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> None:
+    """Do what `torch.library.custom_op` does, without the checks that it repeats at every call."""
+    tags = (torch.Tag.pt2_compliant_tag,)
+    torch.library.define(name, torch.library.infer_schema(kernel, mutates_args=()), tags=tags)
+    torch.library.impl(name, "default", kernel)
+    torch.library.register_fake(name, shapes)
+
+
+_register("sdc_fast::conv2d", _forward, _forward_shape)
+_register("sdc_fast::conv2d_backward", _backward, _backward_shapes)
+torch.library.register_autograd("sdc_fast::conv2d", _differentiate, setup_context=_save)

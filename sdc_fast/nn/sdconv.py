@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sdc_fast import autograd, functional
+from sdc_fast import functional
 from sdc_fast.arguments import pad_by_name, pair
 from sdc_fast.backends import check_name
+from sdc_fast.modes import is_traced
 from sdc_fast.nn.base import Layer
 from sdc_fast.nn.odds import Odds, OddsKeeper, make_odds
 from sdc_fast.problem import Settings
@@ -135,7 +136,7 @@ class SDConv2d(Layer, nn.Conv2d):
     def _odds(self, weight: Tensor, outer: int) -> Odds:
         if self._derived.outer != outer or self._derived.device != weight.device:
             # The weight was swapped or moved without the module's knowledge, as sharding and offloading do.
-            if torch.compiler.is_compiling() or autograd.needs_plain_ops("auto", weight):
+            if is_traced():
                 return make_odds(self.current_rate, outer, weight)
             self._derived = OddsKeeper(self.current_rate, outer, weight)
         return self._derived.for_forward()

@@ -206,6 +206,16 @@ def test_convert_modes_and_revert_reach_a_compiled_model():
     assert torch.equal(sdc_fast.revert(forward).train()(x), wanted)
 
 
+def test_a_second_derivative_through_the_operator():
+    def penalty(forward):
+        return lambda x: torch.autograd.grad(forward(x).sin().sum(), x, create_graph=True)[0]
+
+    model = small_model("cpu")
+    twin = oracle(model)
+    found = step(model, images(), forward=penalty(compiled(model, "eager")[0]))
+    assert_same(found, step(twin, images(), forward=penalty(twin)))
+
+
 def test_autocast():
     model = small_model()
     with torch.autocast("cpu", torch.bfloat16):
