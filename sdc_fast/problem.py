@@ -10,6 +10,7 @@ Per = Literal["filter", "sample", "connection", "both"]
 
 # Kernels hold one image's coordinates in 32 bits (offsets into tensors take 64).
 MAX_EXTENT = 2**31 - 1
+MAX_IMAGE_ELEMENTS = 2**44
 
 
 class Settings(NamedTuple):
@@ -114,12 +115,15 @@ def describe(
         raise RuntimeError(f"the weight's dilated kernel size {window} is larger than the padded input {padded}")
     if padded[0] > MAX_EXTENT or padded[1] > MAX_EXTENT:
         raise RuntimeError(f"input size plus padding must be at most {MAX_EXTENT}, got {padded}")
+    out_size = ((padded[0] - window[0]) // stride[0] + 1, (padded[1] - window[1]) // stride[1] + 1)
+    if out_channels * out_size[0] * out_size[1] > MAX_IMAGE_ELEMENTS:
+        raise RuntimeError(f"input size and padding {padding} give an output of {out_size}, which no memory can hold")
     return Problem(
         batch,
         in_channels,
         out_channels,
         (height, width),
-        ((padded[0] - window[0]) // stride[0] + 1, (padded[1] - window[1]) // stride[1] + 1),
+        out_size,
         (kernel_height, kernel_width),
         stride,
         padding,

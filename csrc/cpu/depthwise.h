@@ -27,6 +27,7 @@ class Depthwise {
     for_each_task(splits(1), [&](Span blocks, Span regions, Index) {
       const Scratch kernels({blocks.size(), block_floats_}), selected({p.per == Per::kSample, blocks.size(), block_floats_});
       load_kernels(blocks, kernels);
+      Prefetch prefetch;
       for (Index r = regions.begin; r < regions.end; ++r) {
         const auto [images, rect] = grid_[r];
         const Phase down = p.down.forward(rect.rows), across = p.across.forward(rect.cols);
@@ -35,7 +36,8 @@ class Depthwise {
         for (Index image = images.begin; image < images.end; ++image) {
           float* live = kernels_of_sample(image, blocks, kernels, selected);
           x.load(image);
-          slide_filters<false>(image, blocks, down, across, x, y, live);
+          look_ahead(prefetch, blocks, r, image);
+          slide_filters<false>(image, blocks, down, across, x, y, live, prefetch);
           y.store(image);
         }
       }
@@ -50,6 +52,7 @@ class Depthwise {
       const Index floats = blocks.size() * block_floats_;
       const Scratch kernels({floats}), selected({p.per == Per::kSample, floats}), recent({floats});
       float* total = p.dw.data ? sums + part * part_floats + blocks.begin * block_floats_ : nullptr;
+      Prefetch prefetch;
       if (p.dx.data) load_kernels(blocks, kernels);
       if (total) std::fill_n(total, floats, 0.0f), std::fill_n(+recent, floats, 0.0f);
       for (Index r = regions.begin; r < regions.end; ++r) {
@@ -62,14 +65,15 @@ class Depthwise {
         const Operand dx(*this, p.dx, p.group_channels, blocks, p.dx.data ? inputs : Rect{});
         for (Index image = images.begin; image < images.end; ++image) {
           dy.load(image);
+          look_ahead(prefetch, blocks, r, image);
           if (total) {
             x.load(image);
-            slide_filters<true>(image, blocks, down, across, x, dy, recent);
+            slide_filters<true>(image, blocks, down, across, x, dy, recent, prefetch);
             if (p.per == Per::kSample) select_sample(image, blocks, recent, recent);
             if (p.per == Per::kSample || image + 1 == images.end) move_sums(recent, total, floats);
           }
           if (p.dx.data) {
-            slide_channels(image, blocks, phases, dy, dx, kernels_of_sample(image, blocks, kernels, selected));
+            slide_channels(image, blocks, phases, dy, dx, kernels_of_sample(image, blocks, kernels, selected), prefetch);
             dx.store(image);
           }
         }
@@ -202,6 +206,40 @@ class Depthwise {
     return {first(outputs.begin), first(outputs.end)};
   }
 
+  // Sets up the prefetching of what follows this image of this region.
+  void look_ahead(Prefetch& prefetch, Span blocks, Index region, Index image) const {
+    prefetch.clear();
+    if (!TUNE("PF", 1)) return;
+    Region next = grid_[region];
+    const Index strips = blocks.size() * next.rect.rows.size() * ceil_div(next.rect.cols.size(), 8);
+    if (++image == next.images.end) {
+      if (++region == grid_.count()) return;
+      next = grid_[region];
+      image = next.images.begin;
+    }
+    const auto add = [&](const View& view, Index planes, Rect rect) {
+      const Channels first = lanes(blocks, planes, 0);
+      if (!first.order) return prefetch.add(view, image, {first.first, first.count * planes}, rect);
+      for (Index i = 0; i < planes; ++i) prefetch.add(view, image, lanes(blocks, planes, i), rect);
+    };
+    // Rows that this region reads too are in the cache already.
+    const auto fresh = [](Span outputs, Span read, Index count) {
+      return outputs.begin == 0 ? read : Span{read.end - count, read.end};
+    };
+    const auto [rows, cols] = next.rect;
+    const Rect inputs{owned_inputs(p.down, rows), owned_inputs(p.across, cols)};
+    const Rect sources{fresh(rows, p.down.forward(rows).sources(), rows.size() * p.down.stride), p.across.forward(cols).sources()};
+    if (!p.dx.data || p.dw.data) add(p.x, p.group_channels, sources);
+    if (p.dx.data) {
+      add(p.y, p.group_filters, {fresh(rows, {0, rows.end + p.down.padding / p.down.stride + 1}, rows.size()), cols});
+      if (TUNE("PW", 1)) add(p.dx, p.group_channels, inputs);
+    } else if (p.dw.data || TUNE("PW", 1)) {
+      add(p.y, p.group_filters, next.rect);
+    }
+    const Index for_dx = p.dx.data ? p.group_channels * p.down.stride * p.across.stride : 0;
+    prefetch.spread_over(strips * (for_dx + (!p.dx.data || p.dw.data ? p.group_filters : 0)));
+  }
+
   // Kernels, and their gradients, are held as [block][filter]([channel][tap][kLanes], then the bias).
   Maps kernel_maps(float* data, Index filter) const {
     return {data + filter * filter_floats_, p.w.bounds(), kernel_floats_, kLanes, block_floats_};
@@ -291,7 +329,7 @@ class Depthwise {
   // The output, or the gradients of the kernels and biases.
   template <bool Gradient>
   void slide_filters(Index image, Span blocks, const Phase& down, const Phase& across, const Operand& x, const Operand& y,
-                     float* kernels) const {
+                     float* kernels, Prefetch& prefetch) const {
     for_each_window(blocks, [&](Index first, Index count, int radius) {
       float* own = kernels + first * block_floats_;
       for (Index filter = 0; filter < p.group_filters; ++filter) {
@@ -299,14 +337,14 @@ class Depthwise {
         slide<Gradient>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
                          source.shifted(first * source.block), result.shifted(first * result.block), count,
                          p.group_channels, x.plane, own + filter * filter_floats_, block_floats_, kernel_floats_,
-                         p.across.kernel * kLanes, bias_maps(own, filter).data, block_floats_});
+                         p.across.kernel * kLanes, bias_maps(own, filter).data, block_floats_, &prefetch});
       }
     });
   }
 
   // The input gradient.
   void slide_channels(Index image, Span blocks, const Phases& phases, const Operand& dy, const Operand& dx,
-                      float* kernels) const {
+                      float* kernels, Prefetch& prefetch) const {
     if (p.y.dtype == Dtype::kFloat16) drop_empty_filters(image, blocks, dy);
     float zeros[kLanes] = {};
     for_each_window(blocks, [&](Index first, Index count, int radius) {
@@ -317,7 +355,7 @@ class Depthwise {
             slide<false>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
                           source.shifted(first * source.block), result.shifted(first * result.block), count,
                           p.group_filters, dy.plane, kernels + first * block_floats_ + channel * kernel_floats_,
-                          block_floats_, filter_floats_, p.across.kernel * kLanes, zeros, 0});
+                          block_floats_, filter_floats_, p.across.kernel * kLanes, zeros, 0, &prefetch});
           }
         }
       }

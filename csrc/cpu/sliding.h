@@ -5,7 +5,7 @@
 // Taps that fall on padding are skipped.
 #pragma once
 
-#include "maps.h"
+#include "prefetch.h"
 
 namespace sdc {
 
@@ -18,30 +18,99 @@ struct Slide {
   Index kernel_block, kernel_plane, kernel_row;
   float* bias;  // A vector for each block: the start of each result, or the sum of the output gradient.
   Index bias_block;
+  Prefetch* prefetch;
 };
 
 namespace sliding {
+
+// Hides a value from the optimiser, which would otherwise precompute all that follows from it and spill the lot.
+template <class T>
+SDC_INLINE void opaque(T& value) {
+  asm volatile("" : "+r"(value));
+}
+
+// Some taps of each kernel row, on one plane.
+struct Pass {
+  Index source, kernel;
+  unsigned present;  // A bit for each source that is no padding, and from kTapBits up for each tap that exists.
+};
+constexpr int kTapBits = 24;
+
+// Up to `Pixels` results, and their passes. Every row of results has the same strips.
+struct Strip {
+  Index result, pixels, first_pass, end_pass;
+};
+
+struct Strips {
+  std::vector<Strip> strips;
+  std::vector<Pass> passes;
+
+  // Sources are counted in steps of one pixel if `dense`, and else of one stride.
+  void cut(const Slide& s, Index most_pixels, Index most_taps, bool dense) {
+    strips.clear();
+    passes.clear();
+    const Span bounds = s.source.rect.cols;
+    const Phase& across = s.across;
+    for (Index x = 0; x < across.count; x += most_pixels) {
+      const Index pixels = std::min(most_pixels, across.count - x), span = (pixels - 1) * across.stride;
+      const Span taps = across.taps_within(x, {bounds.begin - span, bounds.end});
+      const Index first_pass = passes.size();
+      for (Index tap = taps.begin; tap < taps.end; tap += most_taps) {
+        const Index held = std::min(most_taps, taps.end - tap), left = across.source(x, tap);
+        const Span inside = dense ? reach(left, 1, span + held, bounds) : reach(left, across.stride, pixels, bounds);
+        const unsigned present = ((1u << inside.end) - (1u << inside.begin)) | ((1u << held) - 1) << kTapBits;
+        for (Index plane = 0; plane < s.planes; ++plane) {
+          passes.push_back({plane * s.source_plane + (left - bounds.begin) * s.source.pixel,
+                            plane * s.kernel_plane + across.tap[tap] * kLanes, present});
+        }
+      }
+      strips.push_back({(across.out[x] - s.result.rect.cols.begin) * s.result.pixel, pixels, first_pass,
+                        static_cast<Index>(passes.size())});
+    }
+  }
+};
 
 // Stride 0 stands for any stride, with one tap at a time.
 template <bool Gradient, int Pixels, int Taps, int Stride>
 struct Window {
   static constexpr int kStep = Stride ? Stride : 1;
   static constexpr int kSources = (Pixels - 1) * kStep + Taps;
+  static constexpr unsigned kAllPresent = ((1u << kSources) - 1) | ((1u << Taps) - 1) << kTapBits;
 
-  // One kernel row. With `Edge`, only the sources in the bit set `inside` and the first `taps` taps exist.
-  template <bool Edge>
+  // The usual borders, of padding by half the kernel, have code of their own with no branches.
+  static constexpr bool kBorders = Taps % 2 == 1 && Taps > 1;
+  static constexpr unsigned kLeft = kAllPresent & ~((1u << Taps / 2) - 1);
+  static constexpr unsigned kRight = kAllPresent & ~((1u << kSources) - (1u << (kSources - Taps / 2 + kStep - 1)));
+
+  // One kernel row. What is present is `Known`, unless that is 0.
+  template <unsigned Known>
   static SDC_INLINE void row(Vec (&results)[Pixels], const float* source, Index source_step, float* kernel,
-                             Index kernel_step, unsigned inside, Index taps) {
-    Vec held[Taps];
-    SDC_UNROLL for (int t = 0; t < Taps; ++t) {
-      held[t] = Gradient || (Edge && t >= taps) ? Vec{} : load(kernel + t * kernel_step);
+                             Index kernel_step, unsigned present) {
+    const auto has = [&](int bit) SDC_LAMBDA { return __builtin_expect((Known ? Known : present) >> bit & 1, 1); };
+    if (!Known) opaque(present);
+    Vec held[Taps] = {};
+    if constexpr (!Gradient && !(Known && Stride == 1)) {
+      SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel += kernel_step, opaque(kernel)) {
+        if (t == 0 || has(kTapBits + t)) held[t] = load(kernel);
+      }
     }
-    SDC_UNROLL for (int s = 0; s < kSources; ++s, source += source_step) {
-      if (Edge && !(inside >> s & 1)) continue;
-      Vec value = load(source);
-#if defined(__AVX2__) && !defined(SDC_LANES)
-      asm("" : "+v"(value));  // Or the compiler loads it again for each multiplication.
-#endif
+    if constexpr (!Gradient && Known && Stride == 1) {
+      Vec window[kSources];
+      SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel += kernel_step, opaque(kernel)) {
+        const Vec tap = load(kernel);
+        SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
+          if (t == 0 || i == Pixels - 1) {
+            if (has(i + t)) window[i + t] = load(source);
+            source += source_step, opaque(source);
+          }
+          if (has(i + t)) results[i] += tap * window[i + t];
+        }
+      }
+      return;
+    }
+    SDC_UNROLL for (int s = 0; s < kSources; ++s, source += source_step, opaque(source)) {
+      if (!has(s)) continue;
+      const Vec value = load(source);
       SDC_UNROLL for (int t = 0; t < Taps; ++t) {
         if (s < t || (s - t) % kStep || (s - t) / kStep >= Pixels) continue;
         if constexpr (Gradient) {
@@ -53,59 +122,66 @@ struct Window {
     }
     if constexpr (Gradient) {
       SDC_UNROLL for (int t = 0; t < Taps; ++t) {
-        if (!Edge || t < taps) store(kernel + t * kernel_step, load(kernel + t * kernel_step) + held[t]);
+        if (t == 0 || has(kTapBits + t)) store(kernel + t * kLanes, load(kernel + t * kLanes) + held[t]);
       }
     }
   }
 
   __attribute__((noinline)) static void run(const Slide& slide) {
     const Slide s = slide;
+    thread_local Strips reused;
+    Strips& table = reused;
+    table.cut(slide, Pixels, Taps, Stride != 0);
+    const Pass* const passes = table.passes.data();
     const Index source_step = s.source.pixel * (Stride ? 1 : s.across.stride);
     const Index source_row = s.source.row * s.down.dilation, result_step = s.result.pixel * s.across.out.step;
     const Index kernel_step = s.across.tap.step * kLanes, kernel_row = s.down.tap.step * s.kernel_row;
     for (Index y = 0; y < s.down.count; ++y) {
-      const Span rows = s.down.taps_within(y, s.source.rect.rows);
-      float* const first_kernel = s.kernels + s.down.tap[rows.begin] * s.kernel_row + s.across.tap.first * kLanes;
-      for (Index x = 0; x < s.across.count; x += Pixels) {
-        const Index pixels = std::min<Index>(Pixels, s.across.count - x);
-        const Index left = s.across.source(x, 0), span = (pixels - 1) * s.across.stride;
-        const Span cols = reach(left, s.across.dilation, s.across.taps, {s.source.rect.cols.begin - span, s.source.rect.cols.end});
-        float* result = s.result.at(s.down.out[y], s.across.out[x]);
-        const float* source = s.source.at(s.down.source(y, rows.begin), left);
-        for (Index b = 0; b < s.blocks; ++b, result += s.result.block, source += s.source.block) {
-          Vec results[Pixels];
-          Vec bias = load(s.bias + b * s.bias_block);
-          SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
-            results[i] = !Gradient ? bias : i < pixels ? load(result + i * result_step) : Vec{};
-          }
+      const Span live = s.down.taps_within(y, s.source.rect.rows);
+      const Index rows = live.size();
+      for (const Strip strip : table.strips) {
+        const float* source = s.source.at(s.down.source(y, live.begin), s.source.rect.cols.begin);
+        float* result = s.result.at(s.down.out[y], s.result.rect.cols.begin) + strip.result;
+        float* kernels = s.kernels + s.down.tap[live.begin] * s.kernel_row;
+        float* bias = s.bias;
+        const Pass* const end = passes + (rows ? strip.end_pass : strip.first_pass);
+        for (Index b = 0; b < s.blocks; ++b) {
+          s.prefetch->advance();
+          Vec results[Pixels] = {};
+          const auto for_each_result = [&](auto f) SDC_LAMBDA {
+            float* at = result;
+            Index pixels = strip.pixels;
+            opaque(pixels);
+            SDC_UNROLL for (int i = 0; i < Pixels; ++i, at += result_step, opaque(at)) {
+              if (__builtin_expect(i == pixels, 0)) break;
+              f(results[i], at);
+            }
+          };
           if constexpr (Gradient) {
+            for_each_result([](Vec& value, float* at) SDC_LAMBDA { value = load(at); });
             Vec sum = results[0];
             SDC_UNROLL for (int i = 1; i < Pixels; ++i) sum += results[i];
-            store(s.bias + b * s.bias_block, bias + sum);
+            store(bias, load(bias) + sum);
+          } else {
+            SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[i] = load(bias);
           }
-          for (Index col = cols.begin; col < cols.end; col += Taps) {
-            const Index taps = s.across.taps - col, shift = col * s.across.dilation;
-            const Span inside = reach(left + shift, Stride ? 1 : s.across.stride, (pixels - 1) * kStep + Taps, s.source.rect.cols);
-            const unsigned mask = (1u << inside.end) - (1u << inside.begin);
-            for (Index plane = 0; plane < s.planes; ++plane) {
-              const float* from = source + plane * s.source_plane + shift * s.source.pixel;
-              float* kernel = first_kernel + b * s.kernel_block + plane * s.kernel_plane + col * kernel_step;
-              if (mask == (1u << kSources) - 1 && taps >= Taps) {
-                for (Index i = rows.begin; i < rows.end; ++i, from += source_row, kernel += kernel_row) {
-                  row<false>(results, from, source_step, kernel, kernel_step, mask, taps);
-                }
-              } else {
-                for (Index i = rows.begin; i < rows.end; ++i, from += source_row, kernel += kernel_row) {
-                  row<true>(results, from, source_step, kernel, kernel_step, mask, taps);
-                }
-              }
+          for (const Pass* pass = passes + strip.first_pass; pass < end; ++pass) {
+            const float* from = source + pass->source;
+            float* kernel = kernels + pass->kernel;
+            const unsigned present = pass->present;
+            const auto all_rows = [&](auto known) SDC_LAMBDA {
+              Index left = rows;
+              do row<known()>(results, from, source_step, kernel, kernel_step, present);
+              while (from += source_row, kernel += kernel_row, --left);
+            };
+            if constexpr (kBorders) {
+              with_constant<kAllPresent, kLeft, kRight, kLeft & kRight, 0>(present, all_rows);
+            } else {
+              with_constant<kAllPresent, 0>(present, all_rows);
             }
           }
-          if constexpr (!Gradient) {
-            SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
-              if (i < pixels) store(result + i * result_step, results[i]);
-            }
-          }
+          if constexpr (!Gradient) for_each_result([](Vec& value, float* at) SDC_LAMBDA { store(at, value); });
+          result += s.result.block, source += s.source.block, kernels += s.kernel_block, bias += s.bias_block;
         }
       }
     }

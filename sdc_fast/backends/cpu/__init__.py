@@ -1,5 +1,7 @@
 """The C++ kernels of csrc/cpu: direct, Winograd and depthwise. They compute in float32."""
 
+import math
+
 from torch import Tensor
 
 from sdc_fast.backends.cpu import launch
@@ -17,6 +19,9 @@ def refusal(problem: Problem) -> str | None:
         return f"it takes float32, bfloat16 and float16, not {problem.dtype}"
     if problem.per not in launch.PERS:
         return "the radius varies by sample and by connection at once"
+    padded = math.prod(size + 2 * padding for size, padding in zip(problem.in_size, problem.padding, strict=True))
+    if padded > 16 * (math.prod(problem.in_size) + math.prod(problem.out_size)) + 2**16:
+        return "the padding dwarfs the input and the output, and the kernels would hold it in memory"
     try:
         launch.entry_point()
     except ImportError as error:
@@ -33,7 +38,7 @@ def forward(
     scale: Tensor | None,
     variant: str | None = None,
 ) -> Tensor:
-    y = problem.empty(problem.output_shape)
+    y, w = problem.empty(problem.output_shape), launch.evenly_spaced(w)
     launch.run(problem, variant or variants(problem, Pass.FORWARD)[0], radius, scale, x, y, w, bias)
     return y
 
@@ -50,6 +55,7 @@ def backward(
 ) -> Gradients:
     for_dx = picks[0] or variants(problem, Pass.INPUT_GRADIENT)[0]
     for_dw = picks[1] or variants(problem, Pass.WEIGHT_GRADIENT)[0]
+    w = launch.evenly_spaced(w)
     dx = problem.empty(x.shape) if needs[0] else None
     dw = problem.empty(w.shape) if needs[1] else None
     fused_dbias = dy.new_empty(problem.out_channels) if needs[1] and needs[2] and for_dw == "depthwise" else None

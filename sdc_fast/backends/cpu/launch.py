@@ -31,6 +31,11 @@ def entry_point() -> Callable[..., None]:
     return importlib.import_module(f"sdc_fast.backends.cpu._{instruction_set()}").run
 
 
+def evenly_spaced(w: Tensor) -> Tensor:
+    """Return the weight with all the taps of a kernel one stride apart, as both usual layouts have them."""
+    return w if w.stride(2) == w.stride(3) * w.shape[3] else w.clone(memory_format=torch.contiguous_format)
+
+
 def run(
     problem: Problem,
     algorithm: str,
@@ -46,8 +51,6 @@ def run(
 ) -> None:
     """Write the output to ``y`` or, given ``dx`` or ``dw``, the gradients for the output gradient ``y``."""
     header, useful_threads = _header(problem, algorithm)
-    if w.stride(2) != w.stride(3) * problem.kernel_size[1]:
-        w = w.clone(memory_format=torch.contiguous_format)
     entry_point()(
         *header,
         min(torch.get_num_threads(), useful_threads),

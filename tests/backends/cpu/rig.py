@@ -1,0 +1,14 @@
+"""`cpu` runs its installed extension."""
+
+import contextlib
+
+import torch
+
+
+@contextlib.contextmanager
+def rig():
+    yield torch.device("cpu")
+
+
+def simulated():
+    return False

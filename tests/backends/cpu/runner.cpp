@@ -1,0 +1,39 @@
+// Runs one call of the kernels as a program of its own, so that any build can be tested: under sanitizers, from
+// another compiler, or for another processor. See builds.py for the other end.
+//
+// In: the call; the number of buffers; and for each, the field that points to it, its size and its bytes.
+// Out: the buffers, and the number of basic blocks that ran if built with -fsanitize-coverage=trace-pc.
+#include <cstdio>
+
+#include "call.h"
+
+using sdc::Index;
+
+static thread_local Index blocks_run;
+
+#if defined(COUNT_BLOCKS)
+extern "C" __attribute__((no_sanitize_coverage)) void __sanitizer_cov_trace_pc() { ++blocks_run; }
+#endif
+
+static void receive(void* to, Index bytes) {
+  if (std::fread(to, 1, bytes, stdin) != static_cast<std::size_t>(bytes)) std::abort();
+}
+
+int main() {
+  Index fields[sizeof(sdc::Call) / sizeof(Index)], count;
+  receive(fields, sizeof fields);
+  receive(&count, sizeof count);
+  std::vector<std::vector<char>> buffers(count);
+  for (auto& buffer : buffers) {
+    Index field_and_size[2];
+    receive(field_and_size, sizeof field_and_size);
+    buffer.resize(field_and_size[1]);
+    receive(buffer.data(), buffer.size());
+    fields[field_and_size[0]] = reinterpret_cast<Index>(buffer.data());
+  }
+  blocks_run = 0;
+  sdc::run(sdc::load<sdc::Call>(fields));
+  const Index steps = blocks_run;
+  for (const auto& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
+  std::fwrite(&steps, sizeof steps, 1, stdout);
+}
