@@ -20,8 +20,8 @@ class Settings(NamedTuple):
     padding: Pair
     dilation: Pair
     groups: int
-    # The radius tensor holds radius + radius_offset. A layer passes its draw, a count of live rings, as it
-    # comes, which saves a launch.
+    # The radius tensor holds radius + radius_offset, 0 or 1. A layer passes its draw, a count of live rings,
+    # as it comes, which saves a launch.
     radius_offset: int = 0
     # The rate that a GPU choice should be timed at, or None to time it on the call's own radii.
     tuning_rate: float | None = None

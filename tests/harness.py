@@ -345,7 +345,9 @@ def check(backend, case, variant=None, *, device=None):
         assert not actual[2][dead].any(), f"a dead weight of {case} has a gradient"
     if case.batch and case.padding != "same":
         memory_format = problem_of(case).memory_format
-        for name, found in zip(RESULTS[:3], actual, strict=False):
+        # Where torch differentiates plain operations, it lays out the gradients itself, as it does for F.conv2d.
+        ours = variant is not None or backend not in ("masked", "auto")
+        for name, found in zip(RESULTS[: 3 if ours else 1], actual, strict=False):
             assert found is None or found.is_contiguous(memory_format=memory_format), f"layout of {name} of {case}"
     return actual
 
