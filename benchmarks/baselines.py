@@ -56,10 +56,10 @@ class RingByRingConv2d(MaskedConv2d):
         for ring in range(len(self.drops)):
             # An inner ring needs only its own window of the kernel, as far as the padding can shrink with it.
             window, padding = [], []
-            for size, pad, dilation in zip(self.kernel_size, self.padding, self.dilation, strict=True):
-                trim = min(max((size - 1) // 2 - ring, 0), int(pad) // dilation)
+            for size, pad, dilation in zip(self.kernel_size, map(int, self.padding), self.dilation, strict=True):
+                trim = min(max((size - 1) // 2 - ring, 0), pad // dilation)
                 window.append(slice(trim, size - trim))
-                padding.append(int(pad) - trim * dilation)
+                padding.append(pad - trim * dilation)
             mask = ((self.rings == ring) * self.tap_scale)[window[0], window[1]]
             self.windows.append((window[0], window[1], padding, mask))
 

@@ -39,12 +39,13 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
         info = mallinfo()
         return info.in_use + info.mapped
 
+    peak = before = read()
+
     def watch() -> None:
         nonlocal peak
         while not done.wait(SAMPLE_SECONDS):
             peak = max(peak, read())
 
-    peak = before = read()
     done, watcher = threading.Event(), threading.Thread(target=watch)
     watcher.start()
     try:

@@ -31,7 +31,7 @@ def speedups(results: Record) -> Figure | None:
             axes.barh(place, mean(gains) - 1, left=1, color=colour, label=f"Geometric mean, {label}")
             axes.plot(gains, [place] * len(gains), "o", color="#17375e", markersize=3.5, label="One shape")
             axes.text(1.01, place, f"{mean(gains):.2f}x", va="center", transform=axes.get_yaxis_transform())
-            if results["hardware"]["device"] == "cpu":
+            if results["hardware"]["device"] == "cpu" and members[0]["precision"] == "float32":
                 axes.plot(ROWS[row].cpu_target, place, "|", color="#c0392b", markersize=16, mew=2, label="Target")
         axes.set_yticks(range(len(rows[setting])), [ROWS[row].title for row in rows[setting]])
         axes.set(title=setting.capitalize(), xscale="log", ylim=(len(rows[setting]) - 0.4, -0.6))

@@ -141,7 +141,7 @@ class Sides:
     def _layer_by_layer(self, model: nn.Module, layout: str) -> Results:
         """Run each kind of converted layer alone: through a whole untrained model, rounding would hide a fault."""
         kinds = {(shape, str(self.plain.get_submodule(path))): path for path, shape in self._converted_inputs.items()}
-        results = {}
+        results: Results = {}
         for (shape, _), path in kinds.items():
             layer = model.get_submodule(path)
             x = _upstream(self.device, (self.case.batch, *shape), self.inputs[layout].dtype, layout)
@@ -226,8 +226,8 @@ def _plain(shape: Layer | Network) -> nn.Module:
     if isinstance(shape, Network):
         return ResNet(32, 16, 10) if shape.name == "resnet32" else torchvision.models.get_model(shape.name)
     kernel = max(shape.kernels)
-    geometry: Any = (shape.stride, shape.dilation * (kernel // 2), shape.dilation, shape.groups)
-    return nn.Conv2d(shape.channels, shape.filters, kernel, *geometry, shape.bias, shape.padding_mode)  # type: ignore[call-arg, arg-type]
+    options: Any = {name: getattr(shape, name) for name in ("stride", "dilation", "groups", "bias", "padding_mode")}
+    return nn.Conv2d(shape.channels, shape.filters, kernel, padding=shape.dilation * (kernel // 2), **options)
 
 
 def _like(plain: Any, kind: Any, **options: Any) -> nn.Module:

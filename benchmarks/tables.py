@@ -60,7 +60,7 @@ def summary(results: Record) -> str:
             "Shapes": f"{len(cases)} of {len(row.shapes)}",
             "Speed-up": f"**{mean(gains):.2f}x**",
             "Range": f"{min(gains):.2f}-{max(gains):.2f}" if len(gains) > 1 else "",
-            "Target": row.gpu_target if gpu else target,
+            "Target": row.gpu_target if gpu else target * (cases[0]["precision"] == "float32"),
             "Ran on": ", ".join(dict.fromkeys(name for case in cases for name in backends(best(case, "ours")))),
             "Kernel alone": _named({name: mean(found[name] for found in kernels) for name in everywhere}),
             "Skipping alone": _ratio([case.get("ceiling") for case in cases]),
