@@ -35,8 +35,9 @@ def conv2d(
             kernels or raises a RuntimeError that says why it cannot.
 
     Example:
-        >>> conv2d(torch.ones(1, 3, 3), torch.ones(3, 1, 3, 3), torch.tensor([1, 0, -1])).flatten()
-        tensor([9., 1., 0.])
+        >>> y = conv2d(torch.ones(1, 5, 5), torch.ones(4, 1, 5, 5), torch.tensor([2, 1, 0, -1]))
+        >>> y.flatten().round().int().tolist()  # The live taps of each filter.
+        [25, 9, 1, 0]
     """
     input, radius, scale, settings = settle(input, weight, radius, bias, stride, padding, dilation, groups, ring_scale)
     return convolve(input, weight, radius, bias, scale, settings, check_name(backend))

@@ -11,13 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from sdc_fast.modes import is_traced
-
 Device = torch.device | str | int | None
-
-# By kernel size and device. Building one takes longer than a small convolution. None is ever dropped, because a
-# captured graph may hold its address.
-_TAP_RINGS: dict[tuple[Any, ...], Tensor] = {}
 
 
 def outer_ring(kernel_size: int | Sequence[int]) -> int:
@@ -29,19 +23,7 @@ def outer_ring(kernel_size: int | Sequence[int]) -> int:
 
 
 def tap_rings(kernel_size: Sequence[int], device: Device = None) -> Tensor:
-    """Return each tap's ring, as an int64 tensor of shape ``kernel_size``. It may be shared: do not write to it."""
-    if is_traced() or not isinstance(device, torch.device):
-        return _tap_rings(kernel_size, device)
-    key = (*kernel_size, device)
-    if key not in _TAP_RINGS:
-        if device.type == "cuda" and (device.index is None or torch.cuda.is_current_stream_capturing()):
-            return _tap_rings(kernel_size, device)
-        with torch.inference_mode(False):
-            _TAP_RINGS[key] = _tap_rings(kernel_size, "cpu").to(device)  # The copy blocks, so any stream may read it.
-    return _TAP_RINGS[key]
-
-
-def _tap_rings(kernel_size: Sequence[int], device: Device) -> Tensor:
+    """Return each tap's ring, as an int64 tensor of shape ``kernel_size``."""
     rows, columns = (torch.arange(1 - k, k, 2, device=device).abs() // 2 for k in kernel_size)
     return torch.maximum(rows[:, None], columns)
 

@@ -139,7 +139,7 @@ def _choose(model: nn.Module, include: Include) -> dict[nn.Conv2d, str]:
         }
     if callable(include) and not isinstance(include, type):
         return {layer: name for name, layer in named if include(name, layer)}
-    patterns = list(include) if isinstance(include, Iterable) and not isinstance(include, str) else [include]
+    patterns: list[Any] = list(include) if isinstance(include, Iterable) and not isinstance(include, str) else [include]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"include must be glob patterns or a function of (name, module), got {include!r}")
     matches = {pattern: {layer: name for name, layer in named if fnmatchcase(name, pattern)} for pattern in patterns}

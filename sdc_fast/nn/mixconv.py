@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from sdc_fast import functional
 from sdc_fast.arguments import integer, pair
 from sdc_fast.backends import check_name
+from sdc_fast.modes import is_traced
 from sdc_fast.nn.base import Layer
 from sdc_fast.problem import Settings
+from sdc_fast.rings import tap_rings
 
 
 class MixConv2d(Layer):
@@ -67,16 +69,13 @@ class MixConv2d(Layer):
 
     def reset_parameters(self) -> None:
         """Initialise each filter as `nn.Conv2d` does one of its size: uniformly within 1 / sqrt(taps)."""
+        radius = self._radius(self.weight.device)
+        bounds = 1 / (2 * radius + 1)
+        live = tap_rings(self.weight.shape[2:], radius.device) <= radius[:, None, None, None]
         with torch.no_grad():
-            bounds = self.weight.new_tensor([1 / size for size in self._filter_sizes()])
-            self.weight.zero_()
-            for kernel in self._kernels():
-                kernel.uniform_(-1 / kernel.shape[-1], 1 / kernel.shape[-1])
+            self.weight.uniform_(-1, 1).mul_(bounds[:, None, None, None] * live)
             if self.bias is not None:
                 self.bias.uniform_(-1, 1).mul_(bounds)
-
-    def _filter_sizes(self) -> list[int]:
-        return [size for size, count in zip(self.kernel_sizes, self.splits, strict=True) for _ in range(count)]
 
     def _kernels(self) -> list[Tensor]:
         """Return the live taps of each size's filters, as views of the weight."""
@@ -90,11 +89,15 @@ class MixConv2d(Layer):
     def _derive(self) -> None:
         device = self._any_parameter().device
         if "_derived" not in self.__dict__ or self._derived.device != device:  # A CUDA graph may hold the address.
-            with torch.inference_mode(False):
-                self._derived: Tensor = self._radius(device)
+            self._keep_radius(device)
 
     def _radius(self, device: torch.device) -> Tensor:
-        return torch.tensor([size // 2 for size in self._filter_sizes()], device=device)
+        radii = [size // 2 for size, count in zip(self.kernel_sizes, self.splits, strict=True) for _ in range(count)]
+        return torch.tensor(radii, device=device)
+
+    def _keep_radius(self, device: torch.device) -> None:
+        with torch.inference_mode(False):  # Inference tensors cannot be saved for backward.
+            self._derived: Tensor = self._radius(device)
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting() or torch.jit.is_tracing():
@@ -104,6 +107,8 @@ class MixConv2d(Layer):
     @torch.jit.unused
     def _fused(self, input: Tensor) -> Tensor:
         weight = self.weight
+        if self._derived.device != weight.device and not is_traced():  # Sharding and offloading move weights unseen.
+            self._keep_radius(weight.device)
         radius = self._derived if self._derived.device == weight.device else self._radius(weight.device)
         padding = weight.shape[-1] // 2
         settings = Settings(self.stride, (padding, padding), (1, 1), self.channels)

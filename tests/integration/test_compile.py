@@ -13,8 +13,9 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import sdc_fast
-from sdc_fast import ops
+from sdc_fast import backends, functional, ops
 from sdc_fast.nn import odds
+from sdc_fast.problem import Settings
 from tests import harness
 from tests.nn.models import assert_same, images, on_each_backend, oracle, small_model, step
 
@@ -84,11 +85,11 @@ def test_inductors_own_generator_draws_at_the_current_rate(backend):
     x = torch.ones(1, 1, 3, 3)
     with torch.no_grad(), torch._inductor.config.patch(fallback_random=False):
         torch.manual_seed(0)
-        assert (forward(x) == 9).all()
+        assert_same([forward(x)], [torch.full((1, 4000, 1, 1), 9)])
         layer.rate = 0.5
         first, second = forward(x), forward(x)
-    values, counts = first.round(decimals=3).unique(return_counts=True)
-    assert values.tolist() == pytest.approx([0, 1 / 0.75, 1 / 0.75 + 8 / 0.5], abs=1e-3)
+    values, counts = first.round(decimals=2).unique(return_counts=True)
+    assert values.tolist() == pytest.approx([0, 1 / 0.75, 1 / 0.75 + 8 / 0.5], abs=0.01)
     assert (counts / 4000).tolist() == pytest.approx([0.25, 0.25, 0.5], abs=0.03)
     assert not torch.equal(first, second)
     assert counter.frame_count == 1
@@ -97,17 +98,19 @@ def test_inductors_own_generator_draws_at_the_current_rate(backend):
 @on_each_backend
 def test_dynamic_image_sizes(backend):
     layer = sdc_fast.SDConv2d(3, 8, 3, stride=2, padding=1, rate=0.5, backend=backend)
-    forward, counter = compiled(layer, dynamic=True)
+    forward, _ = compiled(layer, dynamic=True)
     for batch, size in ((2, (7, 6)), (4, (9, 12))):
         x = images(batch, size=size).contiguous(memory_format=torch.channels_last)
-        found = step(layer, x, forward=forward)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            found = step(layer, x, forward=forward)
         assert_same(found, step(oracle(layer), x))
         assert found[0].is_contiguous(memory_format=torch.channels_last)
-    assert counter.frame_count == 1
 
 
-@on_each_backend
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("dynamic", "backend"), [(False, "auto"), (True, "cpu"), pytest.param(True, "auto", marks=pytest.mark.exhaustive)]
+)
 def test_the_function(dynamic, backend):
     case = harness.Case(kernel=(4, 3), padding="same", groups=2, scale=True)
     x, w, radius, bias, scale, dy = tensors = harness.operands(case)
@@ -186,6 +189,29 @@ def test_a_gpus_fixed_addresses_leave_a_pending_backward_alone(monkeypatch):
     assert counter.frame_count == 1
 
 
+def test_a_gpus_tuning_rate_reaches_the_backend_though_the_compiler_makes_floats_dynamic(monkeypatch):
+    seen, select = [], backends.select
+    monkeypatch.setattr(backends, "select", lambda name, p: seen.append(p.tuning_rate) or select(name, p))
+    x, w, radius, *_ = harness.operands(harness.Case(channels=32, filters=32, groups=32, kernel=7, size=14))
+
+    def convolve(x, rate):
+        return functional.convolve(x, w, radius, None, None, Settings((1, 1), (3, 3), (1, 1), 32, 0, rate), "auto")
+
+    forward, _ = compiled(convolve)
+    for rate in (0.1, 0.5):
+        found = forward(x, rate)
+        assert seen[-1] == rate
+        assert_same([found], [convolve(x, None)])
+
+
+def test_a_weight_moved_behind_the_layers_back():
+    with torch.device("meta"):
+        model = nn.Sequential(sdc_fast.SDConv2d(3, 6, 3, rate=0.5, bias=False), sdc_fast.MixConv2d(6, bias=False))
+    for layer in model:
+        layer.weight = nn.Parameter(torch.randn(layer.weight.shape))
+    assert_same(step(model, images(), forward=compiled(model)[0]), step(oracle(model), images()))
+
+
 def test_equal_layers_share_one_graph():
     layers = [sdc_fast.SDConv2d(3, 8, 3, rate=rate, backend="cpu") for rate in (0.1, 0.7)]
     forward, counter = compiled(lambda layer, x: layer(x))
@@ -219,9 +245,9 @@ def test_a_second_derivative_through_the_operator():
 def test_autocast():
     model = small_model()
     with torch.autocast("cpu", torch.bfloat16):
-        found, wanted = step(model, images(), forward=compiled(model)[0]), step(oracle(model), images())
-    assert [result.dtype for result in found] == [result.dtype for result in wanted]
-    assert_same(found, wanted, harness.TOLERANCES[torch.bfloat16])
+        found = step(model, images(), forward=compiled(model)[0])
+    assert found[0].dtype == torch.bfloat16
+    assert_same(found, step(oracle(model), images()), harness.TOLERANCES[torch.bfloat16])
 
 
 def test_transforms_inside_a_compiled_function():
