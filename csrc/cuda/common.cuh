@@ -85,12 +85,34 @@ union Pack {
   Element at[N];
 };
 
+template <class Bits>
+INLINE Bits load_if(const Bits* from, bool wanted) {
+  return wanted ? __ldg(from) : Bits();
+}
+
+#ifdef __CUDA_ARCH__
+// The same for single words. Given a branch, the compiler moves each load's address arithmetic into it, where the loads
+// of a window no longer share a base.
+#define LOAD_IF(Bits, type)                                                                               \
+  INLINE Bits load_if(const Bits* from, bool wanted) {                                                    \
+    unsigned word;                                                                                        \
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.b32 %0, 0; @p ld.global.nc." type " %0, [%1]; }"       \
+        : "=&r"(word)                                                                                     \
+        : "l"(from), "r"(unsigned(wanted)));                                                              \
+    return word;                                                                                          \
+  }
+LOAD_IF(unsigned short, "u16")
+LOAD_IF(unsigned, "u32")
+#endif
+
 // Read maps[offset] onwards through the read-only cache, or give zeros without touching memory.
 template <int N>
 INLINE Pack<T, N> fetch(const T* maps, Offset offset, bool wanted) {
-  Pack<T, N> pack = {};
-  if (wanted) pack.bits = __ldg(reinterpret_cast<const typename Pack<T, N>::Bits*>(maps + offset));
-  return pack;
+  return {load_if(reinterpret_cast<const typename Pack<T, N>::Bits*>(maps + offset), wanted)};
+}
+
+INLINE float element(const void* maps, Offset offset, bool wanted = true) {
+  return widen(fetch<1>(static_cast<const T*>(maps), offset, wanted).at[0]);
 }
 
 template <int N>
@@ -183,11 +205,9 @@ INLINE int radius_of(const Arguments& args, int filter) {
 INLINE float scale_of(const Arguments& args, int ring) { return args.scale ? __ldg(args.scale + ring) : 1.0f; }
 
 // A live tap's scaled weight. A dead tap's is zero, and is never read.
-INLINE float live_weight(const Arguments& args, int filter, int channel, int tap, int radius) {
-  const int ring = ring_of(tap);
-  if (ring > radius) return 0.0f;
-  const T weight = fetch<1>(static_cast<const T*>(args.other), weight_offset(filter, channel, tap), true).at[0];
-  return widen(weight) * scale_of(args, ring);
+INLINE float live_weight(const Arguments& args, int filter, int channel, int tap, float scale, bool live) {
+  const float weight = element(args.other, weight_offset(filter, channel, tap), live);
+  return live ? weight * scale : 0.0f;
 }
 
 template <int N>

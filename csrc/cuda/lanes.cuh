@@ -27,10 +27,14 @@ struct Lane {
 
   INLINE int channel() const { return first_channel + slot; }
 
+  // Call visit(covered, tile) for each of the worker's tiles. Choosing the radius outside the loop keeps the compiler
+  // from merging the copies' loads, which would overflow the registers.
   template <class Visit>
-  INLINE void for_tiles(const Arguments& args, Visit visit) const {
+  INLINE void for_tiles(const Arguments& args, int radius, Visit visit) const {
     const Offset tiles = channel() < CHANNELS ? Tiles::count(args.batch) : 0, step = Offset(args.splits) * WORKERS;
-    ROLLED for (Offset tile = split * WORKERS + worker; tile < tiles; tile += step) visit(Tiles::corner(tile));
+    with_radius(greater(radius, 0), [&](auto covered) {
+      ROLLED for (Offset tile = split * WORKERS + worker; tile < tiles; tile += step) visit(covered, Tiles::corner(tile));
+    });
   }
 
   // Put the radii of the block's channels into `radii`, and return the largest.
@@ -48,10 +52,27 @@ struct Lane {
   INLINE bool has_taps(const int* radii) const { return radii[slot] >= 0 || radii[slot + VECTOR - 1] >= 0; }
 };
 
-// Call visit(row, column, offset, inside) for each pixel of a tile in one channel.
-template <class Visit>
-INLINE void for_pixels(Corner tile, int channel, Visit visit) {
-  const Offset base = Target::offset(tile.sample, channel, tile.row, tile.column);
+// A tile's corner in `maps`. Its pixels lie at constant distances from there, which load instructions take for free.
+// The sum is hidden from the optimizer, which would add the distances first, outside the loop, at two registers each.
+template <class Element>
+INLINE Element* anchor(Element* maps, Offset corner) {
+  Element* address = maps + corner;
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
+INLINE void read_channels(float* values, const T* address, bool wanted) {
+  const Pack<T, VECTOR> pack = fetch<VECTOR>(address, 0, wanted);
+  UNROLLED for (int v = 0; v < VECTOR; ++v) values[v] = widen(pack.at[v]);
+}
+
+// Call visit(row, column, address, inside) for each pixel of a tile in one channel of the target.
+template <class Element, class Visit>
+INLINE void for_pixels(Element* target, Corner tile, int channel, Visit visit) {
+  Element* const base = anchor(target, Target::offset(tile.sample, channel, tile.row, tile.column));
   UNROLLED for (int row = 0; row < TILE_H; ++row) {
     UNROLLED for (int column = 0; column < TILE_W; ++column) {
       const bool inside = (TARGET_H % TILE_H == 0 || tile.row + row < TARGET_H) &&
@@ -61,21 +82,28 @@ INLINE void for_pixels(Corner tile, int channel, Visit visit) {
   }
 }
 
+// Say whether position `at` of a tile that starts at `shift` is on the source. Most are in every tile, up to the last,
+// and then take no test.
+template <class Along>
+constexpr bool on_source(int at, int shift, int last_tile) {
+  return (at >= 0 && Along::inside(Along::shift(last_tile) + at)) || Along::inside(shift + at);
+}
+
 // Call product(row, column, tap, v, value) for each pixel of a tile, each tap that RADIUS keeps and each of the thread's
 // channels v. Loads of values that go unused are compiled away, and so are products with padding that is known.
 template <int RADIUS, class Product>
-INLINE void slide(const T* source, Corner tile, int channel, bool wanted, Product product) {
+INLINE void slide(Constant<RADIUS>, const T* source, Corner tile, int channel, bool wanted, Product product) {
   constexpr int TOP = Rows::lowest(0), BOTTOM = Rows::highest(TILE_H - 1);
   constexpr int LEFT = Columns::lowest(0), WINDOW = greater(1, Columns::highest(TILE_W - 1) + 1 - LEFT);
   const int row_shift = Rows::shift(tile.row), column_shift = Columns::shift(tile.column);
-  const Offset base = Source::offset(tile.sample, channel, row_shift, column_shift);
+  const T* const base = anchor(source, Source::offset(tile.sample, channel, row_shift, column_shift));
   UNROLLED for (int from = TOP; from <= BOTTOM; ++from) {
     if (Tiles::DOWN == 1 && !Rows::inside(from)) continue;
     float window[WINDOW][VECTOR];
     UNROLLED for (int i = 0; i < WINDOW; ++i) {
-      const bool inside = wanted && Rows::inside(row_shift + from) && Columns::inside(column_shift + LEFT + i);
-      const Pack<T, VECTOR> pack = fetch<VECTOR>(source + base, Source::offset(0, 0, from, LEFT + i), inside);
-      UNROLLED for (int v = 0; v < VECTOR; ++v) window[i][v] = widen(pack.at[v]);
+      const bool inside = wanted && on_source<Rows>(from, row_shift, (Tiles::DOWN - 1) * TILE_H) &&
+                          on_source<Columns>(LEFT + i, column_shift, (Tiles::ACROSS - 1) * TILE_W);
+      read_channels(window[i], base + Source::offset(0, 0, from, LEFT + i), inside);
     }
     UNROLLED for (int row = 0; row < TILE_H; ++row) {
       const int reach = TRANSPOSED ? row + PADDING_H - from * STRIDE_H : from + PADDING_H - row * STRIDE_H;

@@ -12,8 +12,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) lanes_convolve
   const Lane lane;
   const int largest = lane.share_radii(args, radii);
   _Pragma("unroll 4") for (unsigned item = threadIdx.x; item < BLOCK_CHANNELS * TAPS; item += THREADS) {
-    const int slot = item / TAPS, tap = item % TAPS;
-    staged[slot * PITCH + tap] = live_weight(args, lane.first_channel + slot, 0, tap, radii[slot]);
+    const int slot = item / TAPS, tap = item % TAPS, ring = ring_of(tap);
+    staged[slot * PITCH + tap] =
+        live_weight(args, lane.first_channel + slot, 0, tap, scale_of(args, ring), ring <= radii[slot]);
   }
   __syncthreads();  // The weights are there.
 
@@ -21,24 +22,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) lanes_convolve
   bool empty[VECTOR];
   UNROLLED for (int v = 0; v < VECTOR; ++v) {
     UNROLLED for (int tap = 0; tap < TAPS; ++tap) weights[tap][v] = staged[(lane.slot + v) * PITCH + tap];
-    bias[v] = widen(fetch<1>(args.bias, lane.channel() + v, args.bias && lane.channel() < CHANNELS).at[0]);
+    bias[v] = args.bias ? element(args.bias, lane.channel() + v, lane.channel() < CHANNELS) : 0.0f;
     empty[v] = radii[lane.slot + v] < 0;
   }
   const bool wanted = lane.has_taps(radii);
 
-  lane.for_tiles(args, [&](Corner tile) {
+  lane.for_tiles(args, largest, [&](auto covered, Corner tile) {
     float sums[TILE_H][TILE_W][VECTOR] = {};
-    with_radius(largest, [&](auto covered) {
-      slide<decltype(covered)::VALUE>(args.source, tile, lane.channel(), wanted,
-                                      [&](int row, int column, int tap, int v, float value) {
-                                        sums[row][column][v] = fmaf(value, weights[tap][v], sums[row][column][v]);
-                                      });
+    slide(covered, args.source, tile, lane.channel(), wanted, [&](int row, int column, int tap, int v, float value) {
+      sums[row][column][v] = fmaf(value, weights[tap][v], sums[row][column][v]);
     });
-    for_pixels(tile, lane.channel(), [&](int row, int column, Offset offset, bool inside) {
+    for_pixels(static_cast<T*>(args.result), tile, lane.channel(), [&](int row, int column, T* address, bool inside) {
       float values[VECTOR];
       // A filter with no taps may have been loaded along with its neighbour, and its float16 dy may have overflowed.
       UNROLLED for (int v = 0; v < VECTOR; ++v) values[v] = (VECTOR > 1 && empty[v] ? 0.0f : sums[row][column][v]) + bias[v];
-      if (inside) store<VECTOR>(static_cast<T*>(args.result) + offset, values);
+      if (inside) store<VECTOR>(address, values);
     });
   });
 }

@@ -10,20 +10,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) lanes_weight_g
 
   const Lane lane;
   const int largest = lane.share_radii(args, radii);
+  const T* const gradient = static_cast<const T*>(args.other);
   const bool wanted = lane.has_taps(radii);
 
   float sums[TAPS + 1][VECTOR] = {};  // The last is for the bias.
-  lane.for_tiles(args, [&](Corner tile) {
+  lane.for_tiles(args, largest, [&](auto covered, Corner tile) {
     float dy[TILE_H][TILE_W][VECTOR], tile_sum[VECTOR] = {};
-    for_pixels(tile, lane.channel(), [&](int row, int column, Offset offset, bool inside) {
-      const auto pack = fetch<VECTOR>(static_cast<const T*>(args.other), offset, inside && (wanted || args.bias));
-      UNROLLED for (int v = 0; v < VECTOR; ++v) tile_sum[v] += dy[row][column][v] = widen(pack.at[v]);
+    for_pixels(gradient, tile, lane.channel(), [&](int row, int column, const T* address, bool inside) {
+      float* const values = dy[row][column];
+      read_channels(values, address, inside && (wanted || args.bias));
+      UNROLLED for (int v = 0; v < VECTOR; ++v) tile_sum[v] += values[v];
     });
-    with_radius(largest, [&](auto covered) {
-      slide<decltype(covered)::VALUE>(args.source, tile, lane.channel(), wanted,
-                                      [&](int row, int column, int tap, int v, float value) {
-                                        sums[tap][v] = fmaf(value, dy[row][column][v], sums[tap][v]);
-                                      });
+    slide(covered, args.source, tile, lane.channel(), wanted, [&](int row, int column, int tap, int v, float value) {
+      sums[tap][v] = fmaf(value, dy[row][column][v], sums[tap][v]);
     });
     UNROLLED for (int v = 0; v < VECTOR; ++v) sums[TAPS][v] += tile_sum[v];
   });

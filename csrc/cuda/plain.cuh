@@ -25,7 +25,3 @@ INLINE int source_of(long long at, long long tap, int extent, int stride, int pa
 
 INLINE int source_row(int row, int tap) { return source_of(row, tap, SOURCE_H, STRIDE_H, PADDING_H, DILATION_H); }
 INLINE int source_column(int column, int tap) { return source_of(column, tap, SOURCE_W, STRIDE_W, PADDING_W, DILATION_W); }
-
-INLINE float element(const void* maps, Offset offset) {
-  return widen(fetch<1>(static_cast<const T*>(maps), offset, true).at[0]);
-}

@@ -19,8 +19,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) plain_convolve(const Argum
       ROLLED for (int across = Columns::first_live(radius); from_row >= 0 && across <= Columns::last_live(radius); ++across) {
         const int from_column = source_column(column, across);
         if (from_column < 0) continue;
+        const int tap = down * KERNEL_W + across;
         sum.add(element(args.source, Source::offset(sample, source, from_row, from_column)),
-                live_weight(args, filter, channel, down * KERNEL_W + across, radius));
+                live_weight(args, filter, channel, tap, scale_of(args, ring_of(tap)), true));
       }
     }
   }

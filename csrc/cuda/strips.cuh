@@ -25,10 +25,13 @@ struct Box {
   static constexpr int FLOATS = ceil_div(COUNT * CHANNEL_PITCH, 4) * 4;
   static constexpr int ACROSS = COLUMNS / VECTOR;
   static constexpr int PER_CHANNEL = TILE_SAMPLES * ROWS * ACROSS;
-  static constexpr int FETCHES = COUNT * PER_CHANNEL;
-  // A thread starts several loads before it waits for the first. They cost a register or more each.
-  static constexpr int ROUNDS = ceil_div(FETCHES, THREADS * (VECTOR * sizeof(T) > 8 ? 4 : 8));
-  static constexpr int IN_FLIGHT = ceil_div(FETCHES, THREADS * ROUNDS);
+  // A thread starts several loads before it waits for the first; each costs a register or more. As many as can be are
+  // for the same pixel in a bundle of channels, and share its index arithmetic. Channels-last, eight lanes stay on
+  // neighbouring channels, which fills a 32-byte sector.
+  static constexpr int LOADS = VECTOR * sizeof(T) > 8 ? 4 : 8;
+  static constexpr int BUNDLE = gcd(CHANNELS_LAST ? COUNT / gcd(COUNT, 8) : COUNT, LOADS), BUNDLES = COUNT / BUNDLE;
+  static constexpr int ITEMS = BUNDLES * PER_CHANNEL;
+  static constexpr int ROUNDS = ceil_div(ITEMS, THREADS * LOADS / BUNDLE), IN_FLIGHT = ceil_div(ITEMS, THREADS * ROUNDS);
 
   static constexpr int index(int channel, int sample, int row, int column) {
     return channel * CHANNEL_PITCH + sample * SAMPLE_PITCH + row * ROW_PITCH + column;
@@ -38,25 +41,31 @@ struct Box {
   template <class ChannelAt>
   static INLINE void stage(float* box, const T* maps, Offset batch, Corner corner, ChannelAt channel_at) {
     ROLLED for (unsigned round = 0; round < ROUNDS; ++round) {
-      Pack<T, VECTOR> packs[IN_FLIGHT];
+      Pack<T, VECTOR> packs[IN_FLIGHT][BUNDLE];
       int places[IN_FLIGHT];
       UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
         // Neighbouring threads take neighbouring addresses.
         const unsigned item = (round * IN_FLIGHT + i) * THREADS + threadIdx.x;
-        const unsigned pixel = CHANNELS_LAST ? item / COUNT : item % PER_CHANNEL;
-        const int slot = CHANNELS_LAST ? item % COUNT : item / PER_CHANNEL;
+        const unsigned pixel = CHANNELS_LAST ? item / BUNDLES : item % PER_CHANNEL;
+        const int slot = CHANNELS_LAST ? item % BUNDLES : lesser(item / PER_CHANNEL, BUNDLES - 1);
         const int across = pixel % ACROSS * VECTOR, down = pixel / ACROSS % ROWS, deep = pixel / (ACROSS * ROWS);
-        const int channel = item < FETCHES ? channel_at(slot) : -1;
         const int row = corner.row + down, column = corner.column + across;
-        const bool wanted =
-            channel >= 0 && corner.sample + deep < batch && row < Tensor::H && unsigned(column) < unsigned(Tensor::W);
-        packs[i] = fetch<VECTOR>(maps, Tensor::offset(corner.sample + deep, channel, row, column), wanted);
-        places[i] = item < FETCHES ? index(slot, deep, down, across) : -1;
+        const bool inside =
+            item < ITEMS && corner.sample + deep < batch && row < Tensor::H && unsigned(column) < unsigned(Tensor::W);
+        const Offset offset = Tensor::offset(corner.sample + deep, 0, row, column);
+        UNROLLED for (int b = 0; b < BUNDLE; ++b) {
+          const int channel = channel_at(slot + b * BUNDLES);
+          packs[i][b] = fetch<VECTOR>(maps, offset + Tensor::offset(0, channel, 0, 0), inside && channel >= 0);
+        }
+        places[i] = item < ITEMS ? index(slot, deep, down, across) : -1;
       }
       UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
-        float values[VECTOR];
-        UNROLLED for (int j = 0; j < VECTOR; ++j) values[j] = widen(packs[i].at[j]);
-        if (places[i] >= 0) write_shared<VECTOR, lesser(VECTOR, ALIGNED)>(box + places[i], values);
+        if (places[i] < 0) continue;
+        UNROLLED for (int b = 0; b < BUNDLE; ++b) {
+          float values[VECTOR];
+          UNROLLED for (int j = 0; j < VECTOR; ++j) values[j] = widen(packs[i][b].at[j]);
+          write_shared<VECTOR, lesser(VECTOR, ALIGNED)>(box + places[i] + b * BUNDLES * CHANNEL_PITCH, values);
+        }
       }
     }
   }

@@ -34,31 +34,26 @@ constexpr Strip strip_at(unsigned slot) {
   return {int(slot / (TILE_STRIPS * TILE_ROWS)), int(slot / TILE_STRIPS % TILE_ROWS), int(slot % TILE_STRIPS) * STRIP};
 }
 
+// Each team stages its own weights. A thread takes one tap of one channel, and reads it in each filter.
 // `radii` belong to the block's target channels, or if TRANSPOSED to the chunk's source channels.
 INLINE void stage_weights(float* weights, const Arguments& args, int group, int start, const int* targets,
                           const int* radii) {
-  constexpr int CHANNEL_COUNT = TRANSPOSED ? BLOCK_DEPTH : CHUNK;
-  constexpr int FILTER_COUNT = TRANSPOSED ? CHUNK : BLOCK_DEPTH;
-  constexpr int PER_FILTER = CHANNEL_COUNT * TAPS, COUNT = FILTER_COUNT * PER_FILTER;
-  constexpr int ROUNDS = ceil_div(COUNT, THREADS * 6), IN_FLIGHT = ceil_div(COUNT, THREADS * ROUNDS);
-  ROLLED for (unsigned round = 0; round < ROUNDS; ++round) {
-    float values[IN_FLIGHT];
-    int places[IN_FLIGHT];
-    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
-      const unsigned item = (round * IN_FLIGHT + i) * THREADS + threadIdx.x;
-      const unsigned f = item < COUNT ? item / PER_FILTER : 0, within = item % PER_FILTER;
-      const unsigned c = CHANNELS_LAST ? within % CHANNEL_COUNT : within / TAPS;
-      const unsigned tap = CHANNELS_LAST ? within / CHANNEL_COUNT : within % TAPS;
-      const unsigned target = TRANSPOSED ? c : f, source = TRANSPOSED ? f : c;
-      const int filter = TRANSPOSED ? group * GROUP_FILTERS + start + f : targets[f];
-      const int channel = TRANSPOSED ? targets[c] - group * GROUP_CHANNELS : start + c;
-      const bool exists = item < COUNT && unsigned(channel) < unsigned(GROUP_CHANNELS);
-      values[i] = live_weight(args, filter, channel, tap, exists ? radii[f] : -1);
-      const int place = weight_index(target / DEPTH, source, tap / KERNEL_W) + tap % KERNEL_W * DEPTH + target % DEPTH;
-      places[i] = item < COUNT ? place : -1;
+  constexpr int CHANNEL_COUNT = TRANSPOSED ? DEPTH : CHUNK, FILTER_COUNT = TRANSPOSED ? CHUNK : DEPTH;
+  const int team = threadIdx.x / TEAM_THREADS, own = team * DEPTH;
+  ROLLED for (unsigned item = threadIdx.x % TEAM_THREADS; item < CHANNEL_COUNT * TAPS; item += TEAM_THREADS) {
+    const unsigned c = CHANNELS_LAST ? item % CHANNEL_COUNT : item / TAPS;
+    const unsigned tap = CHANNELS_LAST ? item / CHANNEL_COUNT : item % TAPS;
+    const int channel = TRANSPOSED ? targets[own + c] - group * GROUP_CHANNELS : start + c, ring = ring_of(tap);
+    const bool exists = unsigned(channel) < unsigned(GROUP_CHANNELS);
+    const float scale = scale_of(args, ring);
+    float values[FILTER_COUNT];
+    UNROLLED for (int f = 0; f < FILTER_COUNT; ++f) {
+      const int filter = TRANSPOSED ? group * GROUP_FILTERS + start + f : targets[own + f];
+      values[f] = live_weight(args, filter, channel, tap, scale, exists && ring <= radii[TRANSPOSED ? f : own + f]);
     }
-    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
-      if (places[i] >= 0) weights[places[i]] = values[i];
+    float* const first = weights + weight_index(team, 0, tap / KERNEL_W) + tap % KERNEL_W * DEPTH;
+    UNROLLED for (int f = 0; f < FILTER_COUNT; ++f) {
+      first[TRANSPOSED ? weight_index(0, f, 0) + c : weight_index(0, c, 0) + f] = values[f];
     }
   }
 }
@@ -177,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) strips_convolv
   if (!TRANSPOSED && args.bias) {
     UNROLLED for (int d = 0; d < DEPTH; ++d) {
       const int filter = targets[team * DEPTH + d];
-      const float bias = widen(fetch<1>(args.bias, filter, filter >= 0).at[0]);
+      const float bias = element(args.bias, filter, filter >= 0);
       UNROLLED for (int pixel = 0; pixel < STRIP; ++pixel) sums[d][pixel] += bias;
     }
   }

@@ -13,7 +13,7 @@ MOST_EXTENT = 2**29
 SPARE_REGISTERS = 48
 
 # The most rows and columns of a tile. Common map sizes are multiples of 7 or 8. A large tile loads each value fewer
-# times; a small one leaves room for more threads.
+# times; a small one leaves room for more threads, unless the taps fill the registers anyway.
 STYLES = {"lanes": (4, 8), "small lanes": (2, 8)}
 
 
@@ -27,6 +27,8 @@ def tiling(view: View, most: tuple[int, int], kernel: str) -> Tiling | None:
             return None
         if max(axis.source, axis.target) > MOST_EXTENT:
             return None
+    if view.taps > MOST_PAIRED_TAPS:
+        most = STYLES["lanes"]
     # Pairs of 16-bit values fill a whole 128-byte line with one warp's load.
     vector = 2 if view.element_bytes == 2 and view.groups % 2 == 0 and view.taps <= MOST_PAIRED_TAPS else 1
     # Half a warp of lanes still reads whole sectors, and wastes less on a channel count such as 144.

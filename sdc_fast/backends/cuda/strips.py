@@ -14,6 +14,8 @@ USUAL_FLOATS = 6000
 MOST_FLOATS = 12000
 # Sums that a thread keeps for a weight gradient: 8 filters of 3x3, or one of 9x9.
 MOST_SUMS = 81
+# Source channels staged in one round of the forward pass: enough that a round of 3x3 is 4,608 multiply-adds a thread.
+MOST_CHUNK = 8
 # A strip's window lives in registers, and its loops are unrolled.
 MOST_WINDOW = 96
 MOST_KERNEL_SIZE = 63
@@ -21,10 +23,10 @@ MOST_KERNEL_SIZE = 63
 MOST_STEP = 2**16
 MOST_EXTENT = 2**29
 # Rough costs in instructions, against 1 for a multiply-add. Shared memory delivers a quarter as many values a cycle as
-# there are multiply-adds; a fetch from global memory takes index arithmetic; a block has barriers and a prologue.
+# there are multiply-adds; a fetch from global memory takes index arithmetic; a round of staging waits on memory and on two barriers.
 READ_COST = 4
 FETCH_COST = 20
-BLOCK_COST = 200
+ROUND_COST = 500
 # Registers for addresses, loop counters and loads in flight.
 SPARE_REGISTERS = 56
 
@@ -81,9 +83,12 @@ def convolution(view: View, style: Style) -> Tiling | None:
     def floats(tile: Tile) -> int:
         return _patch(view, strip, tile).floats(tile.samples) + teams * team_weights
 
+    def chunk(tile: Tile) -> int:
+        return _depth(view.sources, max(1, min(MOST_CHUNK, USUAL_FLOATS * 5 // 4 // floats(tile))))
+
     def cost(tile: Tile) -> float:
         fetches = _patch(view, strip, tile).fetches(tile.samples) + teams * depth * view.taps
-        return products + FETCH_COST * fetches / threads + BLOCK_COST / view.sources
+        return products + FETCH_COST * fetches / threads + ROUND_COST / chunk(tile)
 
     tiles = (
         Tile(min(view.batch, team_threads // (down * across)), down, across)
@@ -94,7 +99,6 @@ def convolution(view: View, style: Style) -> Tiling | None:
     if tile is None:
         return None
     patch = _patch(view, strip, tile)
-    chunk = _depth(view.sources, max(1, min(8, USUAL_FLOATS * 5 // 4 // floats(tile))))
     slots = list(itertools.product(range(tile.samples), range(tile.rows), range(tile.strips)))[:WARP]
     lanes = [(0, sample, rows.shift(row), columns.shift(at * strip)) for sample, row, at in slots]
     registers = depth * strip + min(patch.window, columns.span(strip)) + min(depth * columns.size, 32)
@@ -104,7 +108,7 @@ def convolution(view: View, style: Style) -> Tiling | None:
         "MIN_BLOCKS": resident_blocks(threads, registers + SPARE_REGISTERS),
         "TEAMS": teams,
         "DEPTH": depth,
-        "CHUNK": chunk,
+        "CHUNK": chunk(tile),
         "WEIGHT_PITCH": _weight_pitch(columns, depth),
     }
     blocks = view.groups * ceil_div(view.targets, teams * depth)
@@ -145,7 +149,7 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
     def cost(tile: Tile) -> float:
         fetches = chunk * _patch(view, strip, tile).fetches(tile.samples)
         fetches += teams * depth * _dy(view, strip, tile).fetches(tile.samples)
-        return ceil_div(math.prod(tile), slices) * strip_cost + FETCH_COST * fetches / threads + BLOCK_COST
+        return ceil_div(math.prod(tile), slices) * strip_cost + FETCH_COST * fetches / threads + ROUND_COST
 
     tiles = (
         Tile(samples, down, across)
@@ -181,7 +185,7 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
         constants,
         (tile.samples, tile.rows, tile.strips * strip),
         view.groups * ceil_div(view.targets, teams * depth) * ceil_div(view.sources, chunk),
-        overhead=(BLOCK_COST + FETCH_COST * depth * own_rows * columns.size) / cost(tile),
+        overhead=(ROUND_COST + FETCH_COST * depth * own_rows * columns.size) / cost(tile),
         terms=ceil_div(math.prod(tile), slices) * strip,
     )
 

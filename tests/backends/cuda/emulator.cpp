@@ -90,8 +90,9 @@ void emulate(void (*kernel)(const void*), const void* arguments, unsigned blocks
              char* shared_end) {
   require(blocks > 0 && threads > 0 && threads <= MOST_THREADS && threads % WARP == 0, "no card takes this launch");
   current_kernel = kernel, current_arguments = arguments;
-  for (unsigned block = 0; block < blocks; ++block) {
-    blockIdx.x = ordered(block, blocks);
+  const unsigned count = blocks - emulated.skipped_blocks;
+  for (unsigned block = 0; block < count; ++block) {
+    blockIdx.x = emulated.skipped_blocks + ordered(block, count);
     if (shared != shared_end) memset(shared, 0xff, shared_end - shared);
     for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].state = RUNNING;
     while (fibers[0].state != DONE) {

@@ -10,6 +10,7 @@ struct State {
   long long products, loaded_bytes;  // Counted by the kernel.
   int backwards;                     // Run warps, and the lanes of each, from last to first.
   int skipped_barrier;               // The line of a barrier to leave out, or 0.
+  unsigned skipped_blocks;           // How many of the first blocks to leave out.
   Index thread, block;
 };
 

@@ -32,6 +32,7 @@ class State(ctypes.Structure):
         ("loaded_bytes", ctypes.c_longlong),
         ("backwards", ctypes.c_int),
         ("skipped_barrier", ctypes.c_int),
+        ("skipped_blocks", ctypes.c_uint),
     )
 
 
@@ -84,13 +85,13 @@ class Emulator:
     def kernel(self, launch):
         return functools.partial(self.run, launch)
 
-    def run(self, launch, *tensors):
+    def run(self, launch, *tensors, skipped_blocks=0):
         pointers = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
         arguments = (ctypes.c_uint64 * 8)(*pointers, launch.batch, launch.splits)
         kernel, line = self.skipped_barrier
         with _one_at_a_time:
             state = State.in_dll(_runtime(), "emulated")
-            state.__init__(0, 0, self.backwards, line if kernel == launch.program.kernel else 0)
+            state.__init__(0, 0, self.backwards, line if kernel == launch.program.kernel else 0, skipped_blocks)
             _library(launch.program).launch(arguments, launch.blocks, launch.program.threads)
             self.records.append(Record(launch, state.products, state.loaded_bytes))
 

@@ -1,0 +1,107 @@
+"""The kernels under AddressSanitizer and UndefinedBehaviorSanitizer, and under unfair schedules."""
+
+import ctypes
+import functools
+import random
+import struct
+import subprocess
+
+import pytest
+import torch
+
+from sdc_fast.backends.cuda.program import files
+from tests import harness
+from tests.backends.cuda import rig
+from tests.backends.cuda.cases import SMALL
+
+CPU = torch.device("cpu")
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# Wide guard zones catch an access that is a whole row out. Fibers keep their own stacks.
+ENVIRONMENT = {"ASAN_OPTIONS": "redzone=2048:detect_leaks=0:detect_stack_use_after_return=0"}
+QUICK = (
+    "dense, channels-last, strided",
+    "grouped, even and dilated",
+    "depthwise 3x3, vectors of eight",
+    "lanes, pairs",
+    "plain, huge steps",
+)
+
+
+@functools.cache
+def _support():
+    return [rig.build("-O2", "-r", rig.HERE / name) for name in ("emulator.cpp", "sanitized.cpp")]
+
+
+@functools.cache
+def _executable(program):
+    return rig.build("-O0", *SANITIZERS, *_support(), text=rig.host_text(program))
+
+
+class Sanitized(rig.Emulator):
+    def run(self, launch, *tensors):
+        given = [tensor for tensor in tensors if tensor is not None]
+        sizes = (-1 if tensor is None else tensor.nbytes for tensor in tensors)
+        header = struct.pack("10q", launch.blocks, launch.program.threads, launch.batch, launch.splits, *sizes)
+        data = b"".join(ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in given)
+        done = subprocess.run(_executable(launch.program), input=header + data, capture_output=True, env=ENVIRONMENT)
+        assert done.returncode == 0, done.stderr.decode()
+        start = 0
+        for tensor in given:
+            ctypes.memmove(tensor.data_ptr(), done.stdout[start : start + tensor.nbytes], tensor.nbytes)
+            start += tensor.nbytes
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_the_kernels_are_clean(name):
+    with rig.installed(Sanitized()):
+        harness.check("cuda", SMALL[name], device=CPU)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", SMALL)
+def test_every_variant_is_clean(name):
+    with rig.installed(Sanitized()):
+        harness.check_variants("cuda", SMALL[name], device=CPU)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(1000, 1030))
+def test_random_cases_are_clean(seed):
+    with rig.installed(Sanitized()):
+        harness.check("cuda", harness.random_case(random.Random(seed), per="filter", dtype=torch.float32), device=CPU)
+
+
+def test_the_sanitizer_sees_a_tensor_that_is_too_short():
+    class Short(Sanitized):
+        def run(self, launch, source, *others):
+            super().run(launch, source.as_strided((source.numel() - 1,), (1,)), *others)
+
+    with rig.installed(Short()), pytest.raises(AssertionError, match="heap-buffer-overflow"):
+        harness.check("cuda", SMALL["lanes, pairs"], device=CPU)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_no_result_depends_on_the_order_of_threads_or_blocks(name):
+    results = []
+    for backwards in (False, True):
+        with rig.installed(rig.Emulator(backwards=backwards)):
+            results.append(harness.check("cuda", SMALL[name], device=CPU))
+    assert all(map(torch.equal, *results))
+
+
+def _barriers():
+    for file, text in files().items():
+        kernel = {"lanes.cuh": "lanes_convolve"}.get(file, file.removesuffix(".cu"))
+        for line, code in enumerate(text.splitlines(), 1):
+            if "__syncthreads()" in code:
+                yield pytest.param(kernel, line, id=f"{file}:{line}")
+
+
+@pytest.mark.parametrize(("kernel", "line"), list(_barriers()))
+def test_leaving_out_any_barrier_gives_a_wrong_result(kernel, line):
+    """This is what makes the test above a test for missing barriers."""
+    case = SMALL["lanes, pairs" if kernel.startswith("lanes") else "dense, channels-last, strided"]
+    with pytest.raises(AssertionError, match="beside a largest magnitude"):
+        for backwards in (False, True):
+            with rig.installed(rig.Emulator(backwards=backwards, skipped_barrier=(kernel, line))):
+                harness.check("cuda", case, device=CPU)
