@@ -23,7 +23,8 @@ MOST_KERNEL_SIZE = 63
 MOST_STEP = 2**16
 MOST_EXTENT = 2**29
 # Rough costs in instructions, against 1 for a multiply-add. Shared memory delivers a quarter as many values a cycle as
-# there are multiply-adds; a fetch from global memory takes index arithmetic; a round of staging waits on memory and on two barriers.
+# there are multiply-adds; a fetch from global memory takes index arithmetic;
+# a round of staging waits on memory and on two barriers.
 READ_COST = 4
 FETCH_COST = 20
 ROUND_COST = 500

@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.harness import Case
+from sdc_fast.problem import Settings, describe
+from tests.harness import Case, pair
 
 LAST = {"layout": "channels_last", "weight_layout": "channels_last"}
 HALF, BFLOAT = {"dtype": torch.float16}, {"dtype": torch.bfloat16}
@@ -16,6 +17,16 @@ def dense(channels, filters, size, kernel=3, **more):
 
 def depthwise(channels, size, kernel, multiplier=1, **more):
     return dense(channels, channels * multiplier, size, kernel, groups=channels, **more)
+
+
+def problem_of(case):
+    """Describe a case of any size, without making its tensors."""
+    x, w = (
+        (case.batch, case.channels, *pair(case.size)),
+        (case.filters, case.channels // case.groups, *pair(case.kernel)),
+    )
+    settings = Settings(pair(case.stride), pair(case.padding), pair(case.dilation), case.groups)
+    return describe(x, w, w[:1], settings, "channel" in case.layout, case.dtype, torch.device("cpu"))
 
 
 SMALL = {

@@ -28,10 +28,11 @@ void* scheduler[5];
 void (*current_kernel)(const void*);
 const void* current_arguments;
 
-// swapcontext makes a system call, so it only starts each fiber.
-__attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
+// ucontext makes system calls, so it only starts each fiber. A jump restores no register, so callers must assume
+// nothing about these three functions.
+__attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }
 
-__attribute__((noinline)) void pause(int state) {
+__attribute__((noipa)) void pause(int state) {
   Fiber& fiber = fibers[threadIdx.x];
   fiber.state = state;
   if (!__builtin_setjmp(fiber.resume)) jump(scheduler);
@@ -41,7 +42,7 @@ void serve() {
   for (;;) current_kernel(current_arguments), pause(DONE);
 }
 
-__attribute__((noinline)) void resume(unsigned thread) {
+__attribute__((noipa)) void resume(unsigned thread) {
   threadIdx.x = thread;
   if (__builtin_setjmp(scheduler)) return;
   if (fibers[thread].started) jump(fibers[thread].resume);

@@ -78,8 +78,8 @@ def installed(card):
 class Emulator:
     """Stands for `driver.Card`, and keeps a `Record` of each launch."""
 
-    def __init__(self, multiprocessors=2, backwards=False, skipped_barrier=(None, 0)):
-        self.multiprocessors, self.backwards, self.skipped_barrier = multiprocessors, backwards, skipped_barrier
+    def __init__(self, multiprocessors=2, backwards=False):
+        self.multiprocessors, self.backwards = multiprocessors, backwards
         self.records = []
 
     def kernel(self, launch):
@@ -88,10 +88,9 @@ class Emulator:
     def run(self, launch, *tensors, skipped_blocks=0):
         pointers = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
         arguments = (ctypes.c_uint64 * 8)(*pointers, launch.batch, launch.splits)
-        kernel, line = self.skipped_barrier
         with _one_at_a_time:
             state = State.in_dll(_runtime(), "emulated")
-            state.__init__(0, 0, self.backwards, line if kernel == launch.program.kernel else 0, skipped_blocks)
+            state.__init__(backwards=self.backwards, skipped_blocks=skipped_blocks, products=0, loaded_bytes=0)
             _library(launch.program).launch(arguments, launch.blocks, launch.program.threads)
             self.records.append(Record(launch, state.products, state.loaded_bytes))
 

@@ -1,17 +1,19 @@
 // One launch as a program of its own, so that AddressSanitizer knows where each tensor ends.
 //
-// Standard input holds the blocks, threads, batch, splits and each tensor's size (-1: null) as 64-bit words, then the
-// tensors. Standard output gets the tensors back.
+// Standard input holds `header`, where a size of -1 is a null pointer, and then the tensors. Standard output gets the
+// tensors back.
 
 #include <stdio.h>
 #include <stdlib.h>
+
+#include "emulator.h"
 
 extern "C" void launch(const void* arguments, unsigned blocks, unsigned threads);
 
 int main() {
   constexpr int TENSORS = 6;
   struct {
-    long long blocks, threads, batch, splits, bytes[TENSORS];
+    long long blocks, threads, batch, splits, backwards, skipped_barrier, bytes[TENSORS];
   } header;
   if (fread(&header, sizeof header, 1, stdin) != 1) return 2;
   struct {
@@ -23,6 +25,7 @@ int main() {
     arguments.tensors[i] = malloc(header.bytes[i]);
     if (fread(arguments.tensors[i], header.bytes[i], 1, stdin) != 1) return 2;
   }
+  emulated.backwards = header.backwards, emulated.skipped_barrier = header.skipped_barrier;
   launch(&arguments, header.blocks, header.threads);
   for (int i = 0; i < TENSORS; ++i) {
     if (header.bytes[i] >= 0) fwrite(arguments.tensors[i], header.bytes[i], 1, stdout);

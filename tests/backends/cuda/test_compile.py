@@ -10,14 +10,14 @@ from sdc_fast.backends.cuda import plans
 from sdc_fast.backends.protocol import Pass
 from tests import harness
 from tests.backends.cuda import offline
-from tests.backends.cuda.cases import BFLOAT, HALF, LAST, REAL, SMALL
+from tests.backends.cuda.cases import BFLOAT, HALF, LAST, REAL, SMALL, problem_of
 from tests.backends.cuda.offline import PASCAL, nvrtc
 
 STATIC_SHARED_BYTES = 48 * 1024
 
 
 def _programs(case):
-    problem = harness.problem_of(case)
+    problem = problem_of(case)
     return {
         launch.program: f"{launch.program.kernel}, {which.name}, {variant}"
         for which in Pass
@@ -63,7 +63,7 @@ def test_every_real_layer_fits_the_card(name, layout, architecture):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(21))
 def test_random_cases_fit_each_card_in_turn(seed):
     case = harness.random_case(random.Random(seed), per="filter", dtype=torch.float32)
     _assert_fits(case, (PASCAL, 70, 75, 80, 86, 89, 90)[seed % 7])

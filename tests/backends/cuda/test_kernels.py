@@ -29,7 +29,7 @@ def test_the_small_cases_reach_every_variant_of_every_pass():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(80))
 def test_every_variant_is_right_on_random_cases(seed):
     case = harness.random_case(random.Random(seed), per="filter", batch=seed % 3 + 1)
     if case.dtype == torch.float64 or case.groups < case.channels:

@@ -6,8 +6,7 @@ import pytest
 
 from sdc_fast.backends.cuda import plans
 from sdc_fast.backends.protocol import Pass
-from tests import harness
-from tests.backends.cuda.cases import LAST, REAL, dense, depthwise
+from tests.backends.cuda.cases import LAST, REAL, dense, depthwise, problem_of
 
 HUGE = {
     "samples": depthwise(8, 4, 3, batch=2**25),
@@ -21,19 +20,10 @@ def _launches(problem, which):
     return [plans.launches(problem, which, variant, 132) for variant in plans.tilings(problem, which)]
 
 
-def _problem(case):
-    """Describe the case without drawing its data."""
-    like = harness.problem_of(
-        case.but(batch=2, channels=2, filters=2, groups=1, size=2 * max(harness.pair(case.kernel)))
-    )
-    sizes = {"in_size": harness.pair(case.size), "out_size": case.out_size, "groups": case.groups}
-    return like._replace(batch=case.batch, in_channels=case.channels, out_channels=case.filters, **sizes)
-
-
 @pytest.mark.parametrize("layout", [{}, LAST], ids=["NCHW", "channels-last"])
 @pytest.mark.parametrize("name", HUGE)
 def test_huge_problems_get_wide_offsets_and_a_grid_that_a_card_takes(name, layout):
-    problem = _problem(HUGE[name].but(**layout))
+    problem = problem_of(HUGE[name].but(**layout))
     assert math.prod(problem.input_shape) > 2**31
     for which in Pass:
         for launch in sum(_launches(problem, which), ()):
@@ -43,7 +33,7 @@ def test_huge_problems_get_wide_offsets_and_a_grid_that_a_card_takes(name, layou
 @pytest.mark.parametrize("layout", [{}, LAST], ids=["NCHW", "channels-last"])
 @pytest.mark.parametrize("name", REAL)
 def test_real_layers_get_few_tiled_variants_and_small_partial_sums(name, layout):
-    problem = _problem(REAL[name].but(**layout))
+    problem = problem_of(REAL[name].but(**layout))
     for which in Pass:
         assert 1 <= len(plans.tilings(problem, which)) <= 2 and "plain" not in plans.tilings(problem, which)
     for launch, _ in _launches(problem, Pass.WEIGHT_GRADIENT):
@@ -53,5 +43,5 @@ def test_real_layers_get_few_tiled_variants_and_small_partial_sums(name, layout)
 
 def test_a_last_short_batch_needs_no_new_compilation():
     for which in Pass:
-        full, short = (_launches(_problem(REAL["ResNet-32 stage 2"].but(batch=batch)), which) for batch in (128, 80))
+        full, short = (_launches(problem_of(REAL["ResNet-32 stage 2"].but(batch=batch)), which) for batch in (128, 80))
         assert {launch.program for launch in sum(full, ())} == {launch.program for launch in sum(short, ())}

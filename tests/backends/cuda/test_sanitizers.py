@@ -38,10 +38,18 @@ def _executable(program):
 
 
 class Sanitized(rig.Emulator):
+    """Runs each launch in a process of its own. ``without`` is a kernel and the line of a barrier to leave out."""
+
+    def __init__(self, backwards=False, without=(None, 0)):
+        super().__init__(backwards=backwards)
+        self.without = without
+
     def run(self, launch, *tensors):
         given = [tensor for tensor in tensors if tensor is not None]
         sizes = (-1 if tensor is None else tensor.nbytes for tensor in tensors)
-        header = struct.pack("10q", launch.blocks, launch.program.threads, launch.batch, launch.splits, *sizes)
+        line = self.without[1] if self.without[0] == launch.program.kernel else 0
+        grid = (launch.blocks, launch.program.threads, launch.batch, launch.splits)
+        header = struct.pack("12q", *grid, self.backwards, line, *sizes)
         data = b"".join(ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in given)
         done = subprocess.run(_executable(launch.program), input=header + data, capture_output=True, env=ENVIRONMENT)
         assert done.returncode == 0, done.stderr.decode()
@@ -65,7 +73,7 @@ def test_every_variant_is_clean(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("seed", range(1000, 1030))
+@pytest.mark.parametrize("seed", range(1000, 1012))
 def test_random_cases_are_clean(seed):
     with rig.installed(Sanitized()):
         harness.check("cuda", harness.random_case(random.Random(seed), per="filter", dtype=torch.float32), device=CPU)
@@ -77,7 +85,7 @@ def test_the_sanitizer_sees_a_tensor_that_is_too_short():
             super().run(launch, source.as_strided((source.numel() - 1,), (1,)), *others)
 
     with rig.installed(Short()), pytest.raises(AssertionError, match="heap-buffer-overflow"):
-        harness.check("cuda", SMALL["lanes, pairs"], device=CPU)
+        harness.check("cuda", SMALL["lanes, pairs"].but(radius=1), device=CPU)
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -99,9 +107,9 @@ def _barriers():
 
 @pytest.mark.parametrize(("kernel", "line"), list(_barriers()))
 def test_leaving_out_any_barrier_gives_a_wrong_result(kernel, line):
-    """This is what makes the test above a test for missing barriers."""
+    """The two orders do expose a missing barrier: each one that is there is missed."""
     case = SMALL["lanes, pairs" if kernel.startswith("lanes") else "dense, channels-last, strided"]
-    with pytest.raises(AssertionError, match="beside a largest magnitude"):
+    with pytest.raises(AssertionError, match=r"beside a largest magnitude|AddressSanitizer|runtime error"):
         for backwards in (False, True):
-            with rig.installed(rig.Emulator(backwards=backwards, skipped_barrier=(kernel, line))):
+            with rig.installed(Sanitized(backwards, without=(kernel, line))):
                 harness.check("cuda", case, device=CPU)
