@@ -95,7 +95,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def integer(name: str, value: int) -> int:
-    if not hasattr(value, "__index__"):
+    if not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be made of integers, got {value!r}")
     return operator.index(value)
 

@@ -14,10 +14,11 @@ from torch.autograd.function import Function
 from sdc_fast import backends
 from sdc_fast.backends import masked
 from sdc_fast.backends.protocol import Gradients, Needs
-from sdc_fast.modes import needs_plain_ops
+from sdc_fast.modes import needs_plain_ops, never_compiled
 from sdc_fast.problem import Problem
 
 
+@never_compiled
 def convolve(
     problem: Problem, backend: str, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
 ) -> Tensor:
@@ -73,6 +74,7 @@ class _Convolution(Function):
         return backends.select(backend, problem).forward(problem, x, w, radius, bias, scale)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *grads: Tensor) -> Any:
         x, w, radius, scale = ctx.saved_tensors
         return *_gradients(ctx, grads[0], x, w, radius, scale, ctx.needs_input_grad[:3]), None, None, None, None
@@ -105,6 +107,7 @@ class _Gradient(Function):
         return backends.select(backend, problem).backward(problem, dy, x, w, radius, scale, ctx.needs)[which]
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *grads: Tensor) -> Any:
         dy, x, w, radius, scale = ctx.saved_tensors
         x, w = (grads[0], w) if ctx.which == 0 else (x, grads[0])

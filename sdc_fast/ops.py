@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sdc_fast import backends
 from sdc_fast.backends import masked
+from sdc_fast.modes import never_compiled
 from sdc_fast.problem import Problem, Settings, describe
 
 _describe_cached = functools.lru_cache(maxsize=1024)(describe)
@@ -35,6 +36,7 @@ def _unpack(
     return x.shape, w.shape, radius.shape, settings, channels_last, x.dtype, x.device
 
 
+@never_compiled
 def _forward(
     x: Tensor,
     w: Tensor,
@@ -50,6 +52,7 @@ def _forward(
     return backends.select(backend, problem).forward(problem, x, w, radius, bias, scale)
 
 
+@never_compiled
 def _backward(
     dy: Tensor,
     x: Tensor,
@@ -91,6 +94,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, w, radius, scale)
 
 
+@never_compiled
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad[:3]
     x, w, radius, scale = ctx.saved_tensors

@@ -20,7 +20,9 @@ def convolve(
     problem: Problem, backend: str, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
 ) -> Tensor:
     """Trace plain operations, which the compiler can fuse, if no kernel of ours would run; else one operator."""
-    if backend == "masked" or (backend == "auto" and _always_masked(*[_known(field) for field in problem])):
+    plain = backend == "masked" or (backend == "auto" and _always_masked(*[_known(field) for field in problem]))
+    # Per-sample masks fold the batch into groups, which would tie the graph to one batch size.
+    if plain and (problem.per in ("filter", "connection") or has_static_value(problem.batch)):
         return masked.forward(problem, x, w, radius, bias, scale)
     return ops.convolve(problem, backend, x, w, radius, bias, scale)
 

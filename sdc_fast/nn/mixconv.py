@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sdc_fast import functional
 from sdc_fast.arguments import integer, pair
 from sdc_fast.backends import check_name
-from sdc_fast.modes import is_traced
+from sdc_fast.modes import is_exporting, is_traced
 from sdc_fast.nn.base import Layer
 from sdc_fast.problem import Settings
 from sdc_fast.rings import tap_rings
@@ -102,7 +102,7 @@ class MixConv2d(Layer):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting() or torch.jit.is_tracing():
             return self._size_by_size(input)
-        return self._size_by_size(input) if torch.compiler.is_exporting() else self._fused(input)
+        return self._size_by_size(input) if is_exporting() else self._fused(input)
 
     @torch.jit.unused
     def _fused(self, input: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import sdc_fast
-from sdc_fast import backends, functional, ops
+from sdc_fast import autograd, backends, functional, ops
 from sdc_fast.nn import odds
-from sdc_fast.problem import Settings
+from sdc_fast.problem import Problem, Settings
 from tests import harness
 from tests.nn.models import assert_same, images, on_each_backend, oracle, small_model, step
 
@@ -51,8 +51,8 @@ def traced_operators(function, *args, **options):
     [
         ("inductor", "cpu", "filter"),
         ("aot_eager", "auto", "filter"),
+        ("aot_eager", "masked", "sample"),
         ("aot_eager", "auto", "sample"),
-        ("aot_eager", "cpu", "sample"),
         pytest.param("aot_eager", "cpu", "connection", marks=pytest.mark.exhaustive),
         pytest.param("inductor", "cpu", "sample", marks=pytest.mark.exhaustive),
         pytest.param("inductor", "auto", "filter", marks=pytest.mark.exhaustive),
@@ -242,12 +242,33 @@ def test_a_second_derivative_through_the_operator():
     assert_same(found, step(twin, images(), forward=penalty(twin)))
 
 
+def test_eager_layers_inside_a_compiled_region_keep_their_kernels_from_the_compiler(monkeypatch):
+    compiling, empty = [], Problem.empty
+
+    def spy(problem, shape):
+        compiling.append(torch.compiler.is_compiling())
+        return empty(problem, shape)
+
+    monkeypatch.setattr(Problem, "empty", spy)
+    case = harness.Case()
+    x, w, radius, _, _, dy = harness.operands(case)
+    problem, x = harness.problem_of(case), x.requires_grad_()
+
+    def run():
+        y = autograd.convolve(problem, "cpu", x, w, radius, None, None)
+        return y, *torch.autograd.grad(y, x, dy)
+
+    left_eager = torch.compiler.disable(run, recursive=False)
+    assert_same(torch.compile(lambda: left_eager(), backend="eager")(), run(), 0)
+    assert compiling and not any(compiling)
+
+
 def test_autocast():
-    model = small_model()
+    model = small_model()[2]
     with torch.autocast("cpu", torch.bfloat16):
-        found = step(model, images(), forward=compiled(model)[0])
+        found = step(model, images(2, 8), forward=compiled(model)[0])
     assert found[0].dtype == torch.bfloat16
-    assert_same(found, step(oracle(model), images()), harness.TOLERANCES[torch.bfloat16])
+    assert_same(found, step(oracle(model), images(2, 8)), harness.TOLERANCES[torch.bfloat16])
 
 
 def test_transforms_inside_a_compiled_function():

@@ -11,6 +11,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
+from sdc_fast.modes import never_compiled
+
 X = torch.ones(2)
 
 
@@ -64,6 +66,33 @@ def test_a_probe_is_true_in_its_mode_only(name):
     enter(look)
     look(X)
     assert seen == [False, True, False]
+
+
+def test_the_export_flag_tells_export_from_compilation():
+    class Probe(nn.Module):
+        def forward(self, x):
+            return x * torch.compiler._is_exporting_flag
+
+    assert not torch.compile(Probe(), backend="eager", fullgraph=True)(X).any()
+    for strict in (False, True):
+        assert torch.export.export(Probe(), (X,), strict=strict).module()(X).all()
+
+
+def test_a_frame_strategy_keeps_the_compiler_out_of_callees():
+    def callee(x):
+        return x * torch.compiler.is_compiling()
+
+    def run(decorate):
+        def caller(x):
+            return callee(x)
+
+        decorate(caller)
+        outer = torch.compiler.disable(lambda x: caller(x), recursive=False)
+        return torch.compile(lambda x: outer(x), backend="eager")(X)
+
+    assert run(lambda function: function).all()
+    torch.compiler.reset()
+    assert not run(never_compiled).any()
 
 
 def test_the_memory_budget_is_one_by_default():
