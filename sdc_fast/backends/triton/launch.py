@@ -17,13 +17,12 @@ class Launch:
     the same dtypes and alignment, and None in the same places.
     """
 
-    def __init__(self, kernel: Any, programs: int, *fixed: Any, warps: int = 4, stages: int = 1) -> None:
+    def __init__(self, kernel: Any, programs: int, *fixed: Any, **options: int | None) -> None:
         if programs > MOST_PROGRAMS:
             raise RuntimeError(
                 f"the problem needs {programs} programs, and a launch holds {MOST_PROGRAMS}; split the batch"
             )
-        self.kernel, self.grid, self.fixed = kernel, (programs, 1, 1), fixed
-        self.options = {"num_warps": warps, "num_stages": stages}
+        self.kernel, self.grid, self.fixed, self.options = kernel, (programs, 1, 1), fixed, options
         self.start: Callable[..., None] | None = None
 
     def __call__(self, *tensors: Tensor | None) -> None:

@@ -22,6 +22,8 @@ PROGRAMS_PER_PROCESSOR = 4
 # A split is worth its partial sums from this many steps, and adds at most this many terms in a row, to bound rounding.
 LEAST_SPAN = 8
 MOST_TERMS = 8192
+# Unless it is given a limit, the assembler spills a few registers to fit one more program on a processor.
+MOST_REGISTERS = 255
 
 
 class ForwardPlan:
@@ -175,7 +177,17 @@ class _WeightGradient:
         # Many splits come with small weights, which would leave too few threads if each added up a whole element.
         lanes = 16 if splits > 16 else 2
         size = 1024 // lanes
-        self.finish = Launch(staging.sum_partials, cdiv(split_size, size), problem.batch, splits, layer, lanes, size)
+        self.finish = Launch(
+            staging.sum_partials,
+            cdiv(split_size, size),
+            problem.batch,
+            splits,
+            layer,
+            lanes,
+            size,
+            num_stages=1,
+            maxnreg=MOST_REGISTERS,
+        )
 
     def __call__(
         self, staged: Tensor, dy: Tensor, x: Tensor, radius: Tensor, scale: Tensor | None
@@ -206,7 +218,11 @@ def _conform(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
 def _launch(
     kernel: Any, programs: int, sizes: tuple[int, ...], layer: Layer, tile: Tile | Strips, *more: int
 ) -> Launch:
-    return Launch(kernel, programs, *sizes, layer, tile, *more, warps=tile.warps, stages=tile.stages)
+    # Strips and eight-warp tiles hide latency only by running side by side, so they keep the assembler's thrift.
+    registers = MOST_REGISTERS if isinstance(tile, Tile) and tile.warps == 4 else None
+    return Launch(
+        kernel, programs, *sizes, layer, tile, *more, num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers
+    )
 
 
 def _sizes(problem: Problem) -> tuple[int, ...]:

@@ -50,8 +50,12 @@ class Started:
             )
 
     def resources(self):
-        """Return REG, STACK (the bytes that spill) and so on."""
+        """Return REG, STACK and so on."""
         return {name: int(count) for name, count in re.findall(r"(\w+):(\d+)", self._dump("-res-usage"))}
+
+    def spills(self):
+        # LLVM sometimes reserves a few bytes of stack that no instruction uses.
+        return self.resources()["STACK"] > 0 and re.search(r"\b(STL|LDL)\b", self.sass()) is not None
 
     def sass(self):
         return self._dump("-sass")

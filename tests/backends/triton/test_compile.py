@@ -73,7 +73,7 @@ def test_every_variant_suits_the_card(case, card):
         for launch in launches:
             where = f"{launch.name} of {which.name} {name}"
             assert launch.shared <= CARDS[card].shared_bytes, where
-            assert launch.resources()["STACK"] == 0, f"{where} spills"
+            assert not launch.spills(), where
             if launch.name not in ("forward", "input_gradient", "weight_gradient", "convolve"):
                 continue
             sass = launch.sass()

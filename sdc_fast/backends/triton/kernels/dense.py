@@ -8,6 +8,7 @@ import triton.language as tl
 
 from sdc_fast.backends.triton.kernels.parts import (
     channel_offsets,
+    empty_sum,
     filters_at,
     index,
     kernel,
@@ -22,7 +23,6 @@ from sdc_fast.backends.triton.kernels.parts import (
     tap_ring,
     turn,
     within,
-    zero_sums,
 )
 
 # A ring whose factor is this far below an outer ring's adds nothing that even float64 could hold.
@@ -65,8 +65,10 @@ def pixel_tile(
 @triton.jit
 def window(radius: tl.tensor, firsts: tl.tuple, strided: tl.constexpr, layer: tl.constexpr) -> tl.tuple:
     """Return top, bottom, left and right of the taps within a radius; if `strided`, of those in one phase."""
-    top, bottom = live_range(radius, firsts[0], layer.rows.period if strided else 1, layer.rows)
-    left, right = live_range(radius, firsts[1], layer.columns.period if strided else 1, layer.columns)
+    rows: tl.constexpr = layer.rows
+    columns: tl.constexpr = layer.columns
+    top, bottom = live_range(radius, firsts[0], rows.period if strided else 1, rows)
+    left, right = live_range(radius, firsts[1], columns.period if strided else 1, columns)
     return top, bottom, left, right
 
 
@@ -166,7 +168,8 @@ def forward(
     w += filters[:, None] * (layer.taps * layer.channels) + channels[None, :] * channel_step
 
     blocks: tl.constexpr = (layer.channels + tile.channels - 1) // tile.channels
-    sums, unit, peak = zero_sums((tile.pixels, tile.filters), y), zero_sums((), y), zero_sums((), y)
+    unit, peak = empty_sum(y), empty_sum(y)
+    sums = tl.full((tile.pixels, tile.filters), 0, unit.dtype)
     for passed in range(layer.outer_ring + 1):
         ring = layer.outer_ring - passed
         live = radii >= ring
@@ -201,6 +204,9 @@ def forward(
         sums *= unit
     if bias is not None:
         sums += tl.load(bias + filters, slots < layer.filters, 0.0).to(sums.dtype)[None, :]
+    if layer.channels_last and not layer.per_sample:
+        # The same addresses without a division each, which a sorted tile, stored element by element, cannot afford.
+        sample, pixel = 0, rest * tile.pixels + tl.arange(0, tile.pixels)
     at = pixel_offsets(sample, pixel, out_plane, layer.groups * layer.filters, layer)
     y = tile_pointers(y, at, filters, out_plane, layer)
     tl.store(y, turn(sums.to(y.dtype.element_ty), layer), tile_mask(exists, slots < layer.filters, layer))
@@ -236,8 +242,10 @@ def input_gradient(
     phase_width = tl.cdiv(index(width, layer), layer.columns.stride)
     sample, pixel, exists = pixel_tile(rest, batch, phase_height * phase_width, tile.pixels, 1, layer)
     phase_column, phase_row = peel_in_loop(pixel, phase_width, layer)
-    first_row, top = phase_origin(row_phase, layer.rows)
-    first_column, left = phase_origin(column_phase, layer.columns)
+    rows: tl.constexpr = layer.rows
+    columns: tl.constexpr = layer.columns
+    first_row, top = phase_origin(row_phase, rows)
+    first_column, left = phase_origin(column_phase, columns)
     top, left = top + phase_row, left + phase_column
     plane, out_plane = index(height, layer) * width, index(out_height, layer) * out_width
     corner = pixel_offsets(sample, top * out_width + left, out_plane, layer.groups * layer.filters, layer)
@@ -254,7 +262,7 @@ def input_gradient(
         everyone = tl.arange(0, survey)
         radii = load_radii(radius + everyone, everyone < layer.filters, layer)
 
-    sums = zero_sums((tile.pixels, tile.channels), dx)
+    sums = tl.full((tile.pixels, tile.channels), 0, empty_sum(dx).dtype)
     for ring in range(layer.outer_ring + 1):
         if tile.sort:
             extent = tl.sum((radii >= ring).to(tl.int32), 0)
@@ -341,7 +349,7 @@ def weight_gradient(
     partials += split.to(tl.int64) * (layer.groups * layer.filters * (filter_size + with_bias))
 
     if with_bias and pair_tile == pair_tiles:
-        totals = zero_sums((tile.pixels // 2, tile.filters), dy)
+        totals = tl.full((tile.pixels // 2, tile.filters), 0, empty_sum(dy).dtype)
         halves = batch * tl.cdiv(out_plane, tile.pixels // 2) if layer.per_sample else 2 * tiles
         for half in range(2 * begin, tl.minimum(2 * end, halves)):
             pixels = pixel_tile(index(half, layer), batch, out_plane, tile.pixels // 2, 1, layer)
@@ -365,7 +373,7 @@ def weight_gradient(
     shift = pixel_offsets(0, down * width + right, plane, layer.groups * layer.channels, layer)
     shift += channel_offsets(group * layer.channels + channels, plane, layer)
 
-    sums = zero_sums((tile.channels, tile.filters), dy)
+    sums = tl.full((tile.channels, tile.filters), 0, empty_sum(dy).dtype)
     for step in range(begin, end):
         sample, pixel, exists = pixel_tile(index(step, layer), batch, out_plane, tile.pixels, abreast, layer)
         gradients = load_gradients(staged, (sample, pixel, exists), out_plane, group, slots, layer)

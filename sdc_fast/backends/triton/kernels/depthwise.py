@@ -12,6 +12,7 @@ import triton.language as tl
 from sdc_fast.backends.triton.kernels.parts import (
     axis_ring,
     channel_offsets,
+    empty_sum,
     index,
     kernel,
     live_range,
@@ -21,7 +22,6 @@ from sdc_fast.backends.triton.kernels.parts import (
     phase_origin,
     spread,
     within,
-    zero_sums,
 )
 
 
@@ -65,10 +65,10 @@ def load_line(
     """Load `count` values along from `place`, widened for summing, with zeros outside the map."""
     pointers, step = locate(maps, sizes, depth, place, channel, layer)
     mask = mask & within(place[2], sizes[1])
-    dtype: tl.constexpr = tl.float64 if maps.dtype.element_ty == tl.float64 else tl.float32
+    zero = empty_sum(maps)
     line: tl.tuple = ()
     for i in tl.static_range(count):
-        line += (tl.load(pointers + index(i, layer) * step, mask & within(place[1] + i, sizes[0]), 0.0).to(dtype),)
+        line += (tl.load(pointers + index(i, layer) * step, mask & within(place[1] + i, sizes[0]), 0.0).to(zero.dtype),)
     return line
 
 
@@ -97,17 +97,19 @@ def convolve(
     """
     along: tl.constexpr = layer.columns if layer.channels_last else layer.rows
     across: tl.constexpr = layer.rows if layer.channels_last else layer.columns
+    run: tl.constexpr = tile.run
+    line_taps: tl.constexpr = along.kernel
     filter_count: tl.constexpr = layer.groups * layer.filters
     source_depth: tl.constexpr = filter_count if transposed else layer.groups
     target_depth: tl.constexpr = layer.groups if transposed else filter_count
     phases: tl.constexpr = across.stride if transposed else 1
     # The source positions that a strip reads, relative to its own start: `count` of them, from `lead` before it.
-    extent: tl.constexpr = (along.kernel - 1) * along.dilation
+    extent: tl.constexpr = (line_taps - 1) * along.dilation
     lead: tl.constexpr = (extent + along.stride - 1) // along.stride if transposed else along.padding
     count: tl.constexpr = (
-        (tile.run - 1 + along.padding % along.stride) // along.stride + lead + 1
+        (run - 1 + along.padding % along.stride) // along.stride + lead + 1
         if transposed
-        else (tile.run - 1) * along.stride + extent + 1
+        else (run - 1) * along.stride + extent + 1
     )
     source_sizes, target_sizes = oriented(height, width, layer), oriented(out_height, out_width, layer)
 
@@ -119,21 +121,22 @@ def convolve(
         layer,
     )
     line, rest = peel_in_loop(strips, tl.cdiv(target_sizes[1], phases), layer)
-    block, sample = peel_in_loop(rest, tl.cdiv(target_sizes[0], tile.run), layer)
+    block, sample = peel_in_loop(rest, tl.cdiv(target_sizes[0], run), layer)
     real = channels < target_depth
     exists = (sample < batch) & real
     if transposed:
         first, origin = phase_origin(phase, across)
-        start, origin = block * (tile.run // along.stride) + along.padding // along.stride - lead, origin + line
+        start, origin = block * (run // along.stride) + along.padding // along.stride - lead, origin + line
     else:
         first = 0
-        start, origin = block * (tile.run * along.stride) - lead, line * across.stride - across.padding
+        start, origin = block * (run * along.stride) - lead, line * across.stride - across.padding
 
-    zeros = zero_sums(exists.shape, source)
+    zeros = tl.full(exists.shape, 0, empty_sum(source).dtype)
     if bias is not None:
         zeros += tl.load(bias + channels, real, 0.0).to(zeros.dtype)
-    sums = (zeros,) * tile.run
-    for member in tl.static_range(layer.filters if transposed else 1):
+    sums = (zeros,) * run
+    members: tl.constexpr = layer.filters if transposed else 1  # The filters that feed one result.
+    for member in tl.static_range(members):
         filters = channels * layer.filters + member if transposed else channels
         if layer.per_sample:
             radii = load_radii(radius + (sample * filter_count + filters), exists, layer)
@@ -147,8 +150,8 @@ def convolve(
             source_channels = filters if transposed else filters // layer.filters
             values = load_line(source, source_sizes, source_depth, place, source_channels, exists, count, layer)
             ring_across = axis_ring(tap_across, across)
-            for k in tl.static_range(along.kernel):
-                ring = tl.maximum(ring_across, max(2 * k - along.kernel + 1, along.kernel - 1 - 2 * k) // 2)
+            for k in tl.static_range(line_taps):
+                ring = tl.maximum(ring_across, max(2 * k - line_taps + 1, line_taps - 1 - 2 * k) // 2)
                 tap = tap_number(k, tap_across, layer)
                 at = tap * filter_count + filters if tile.packed else filters * layer.taps + tap
                 weights = tl.load(w + at, real, 0.0).to(zeros.dtype)
@@ -157,7 +160,7 @@ def convolve(
                 if scale is not None:
                     weights *= tl.load(scale + ring)
                 updated: tl.tuple = ()
-                for i in tl.static_range(tile.run):
+                for i in tl.static_range(run):
                     if not transposed:
                         updated += (tl.fma(values[i * along.stride + k * along.dilation], weights, sums[i]),)
                     elif (i + along.padding - k * along.dilation) % along.stride == 0:
@@ -169,15 +172,15 @@ def convolve(
         if transposed and source.dtype.element_ty == tl.float16:
             # The gradient at a filter with no taps may have overflowed, and zero times that is NaN.
             kept: tl.tuple = ()
-            for i in tl.static_range(tile.run):
+            for i in tl.static_range(run):
                 kept += (tl.where(radii >= 0, sums[i], before[i]),)
             sums = kept
 
     line = line * phases + phase
-    pointers, step = locate(target, target_sizes, target_depth, (sample, block * tile.run, line), channels, layer)
+    pointers, step = locate(target, target_sizes, target_depth, (sample, block * run, line), channels, layer)
     exists &= line < target_sizes[1]
-    for i in tl.static_range(tile.run):
-        inside = exists & (block * tile.run + i < target_sizes[0])
+    for i in tl.static_range(run):
+        inside = exists & (block * run + i < target_sizes[0])
         tl.store(pointers + index(i, layer) * step, sums[i].to(target.dtype.element_ty), inside)
 
 
@@ -205,63 +208,65 @@ def weight_gradient(
     """
     along: tl.constexpr = layer.columns if layer.channels_last else layer.rows
     across: tl.constexpr = layer.rows if layer.channels_last else layer.columns
+    run: tl.constexpr = tile.run
+    line_taps: tl.constexpr = along.kernel
     filter_count: tl.constexpr = layer.groups * layer.filters
-    count: tl.constexpr = (tile.run - 1) * along.stride + (along.kernel - 1) * along.dilation + 1
+    count: tl.constexpr = (run - 1) * along.stride + (line_taps - 1) * along.dilation + 1
+    lines: tl.constexpr = tile.lines
     strip_axis: tl.constexpr = 0 if layer.channels_last else 1
     in_sizes, out_sizes = oriented(height, width, layer), oriented(out_height, out_width, layer)
-    blocks = tl.cdiv(out_sizes[0], tile.run)
+    blocks = tl.cdiv(out_sizes[0], run)
 
-    band, rest = peel(index(tl.program_id(0), layer), (across.kernel + tile.lines - 1) // tile.lines)
+    band, rest = peel(index(tl.program_id(0), layer), (across.kernel + lines - 1) // lines)
     filter_tile, split = peel(rest, (filter_count + tile.channels - 1) // tile.channels)
     lanes, filters = spread(tl.arange(0, tile.strips), filter_tile * tile.channels + tl.arange(0, tile.channels), layer)
     real = filters < filter_count
     reach = layer.outer_ring if layer.per_sample else tl.max(load_radii(radius + filters, real, layer))
     low, high = live_range(reach, 0, 1, across)
-    first = band * tile.lines
-    if ((first >= high) | (first + tile.lines <= low) | (reach < 0)) & ((band > 0) | (not with_bias)):
+    first = band * lines
+    if ((first >= high) | (first + lines <= low) | (reach < 0)) & ((band > 0) | (not with_bias)):
         return
 
-    totals = zero_sums((lanes + filters).shape, dy)
-    sums = (totals,) * (tile.lines * along.kernel)
+    totals = tl.full((lanes + filters).shape, 0, empty_sum(dy).dtype)
+    taps: tl.constexpr = lines * line_taps
+    sums = (totals,) * taps
     for step in range(
         split * span, tl.minimum((split + 1) * span, tl.cdiv(batch * blocks * out_sizes[1], tile.strips))
     ):
         line, stack = peel_in_loop(index(step, layer) * tile.strips + lanes, out_sizes[1], layer)
         block, sample = peel_in_loop(stack, blocks, layer)
         exists = (sample < batch) & real
-        gradients = load_line(
-            dy, out_sizes, filter_count, (sample, block * tile.run, line), filters, exists, tile.run, layer
-        )
+        gradients = load_line(dy, out_sizes, filter_count, (sample, block * run, line), filters, exists, run, layer)
         if with_bias:
-            for i in tl.static_range(tile.run):
+            for i in tl.static_range(run):
                 totals += gradients[i]
         if layer.per_sample:
             radii = load_radii(radius + (sample * filter_count + filters), exists, layer)
-        start = block * (tile.run * along.stride) - along.padding
+        start = block * (run * along.stride) - along.padding
         updated: tl.tuple = ()
-        for j in tl.static_range(tile.lines):
+        for j in tl.static_range(lines):
             place = (sample, start, line * across.stride - across.padding + (first + j) * across.dilation)
             live = exists & within(first + j - low, high - low)
             values = load_line(x, in_sizes, layer.groups, place, filters // layer.filters, live, count, layer)
-            for k in tl.static_range(along.kernel):
-                total = sums[j * along.kernel + k]
-                for i in tl.static_range(tile.run):
+            for k in tl.static_range(line_taps):
+                total = sums[j * line_taps + k]
+                for i in tl.static_range(run):
                     total = tl.fma(gradients[i], values[i * along.stride + k * along.dilation], total)
                 if layer.per_sample:
                     ring = tl.maximum(axis_ring(first + j, across), axis_ring(k, along))
-                    total = tl.where(ring <= radii, total, sums[j * along.kernel + k])
+                    total = tl.where(ring <= radii, total, sums[j * line_taps + k])
                 updated += (total,)
         sums = updated
 
     partials += split.to(tl.int64) * (filter_count * (layer.taps + with_bias))
     # Rotating the sums through a real loop keeps the stores few: compile time grows faster than their number.
-    for tap_across in range(first, tl.minimum(first + tile.lines, across.kernel)):
-        for k in tl.static_range(along.kernel):
+    for tap_across in range(first, tl.minimum(first + lines, across.kernel)):
+        for k in tl.static_range(line_taps):
             at = filters * layer.taps + tap_number(k, tap_across, layer)
             tl.store(partials + at, tl.sum(sums[k], strip_axis, keep_dims=True), real)
         rotated: tl.tuple = ()
-        for k in tl.static_range(tile.lines * along.kernel):
-            rotated += (sums[(k + along.kernel) % (tile.lines * along.kernel)],)
+        for k in tl.static_range(taps):
+            rotated += (sums[(k + line_taps) % taps],)
         sums = rotated
     if with_bias:
         total = tl.sum(totals, strip_axis, keep_dims=True)

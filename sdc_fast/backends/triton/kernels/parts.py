@@ -43,9 +43,9 @@ def within(position: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def zero_sums(shape: tl.constexpr, operand: tl.tensor) -> tl.tensor:
-    """Start sums over an operand's elements: in float64 for float64, and otherwise in float32."""
-    return tl.full(shape, 0, tl.float64 if operand.dtype.element_ty == tl.float64 else tl.float32)
+def empty_sum(operand: tl.tensor) -> tl.tensor:
+    """Return 0 in the dtype that an operand's elements are summed in: float64 for float64, and otherwise float32."""
+    return tl.full((), 0, tl.float64 if operand.dtype.element_ty == tl.float64 else tl.float32)
 
 
 @triton.jit
@@ -108,8 +108,11 @@ def axis_ring(tap: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tap_ring(tap: tl.tensor, layer: tl.constexpr) -> tl.tensor:
     """Return the ring of a tap, numbered row by row."""
-    column, row = peel(tap, layer.columns.kernel)
-    return tl.maximum(axis_ring(row, layer.rows), axis_ring(column, layer.columns))
+    # Triton 3.6 passes a nested tuple on only under a name declared constexpr.
+    rows: tl.constexpr = layer.rows
+    columns: tl.constexpr = layer.columns
+    column, row = peel(tap, columns.kernel)
+    return tl.maximum(axis_ring(row, rows), axis_ring(column, columns))
 
 
 @triton.jit

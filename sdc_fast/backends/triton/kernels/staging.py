@@ -4,6 +4,7 @@ import triton.language as tl
 
 from sdc_fast.backends.triton.kernels.parts import (
     channel_offsets,
+    empty_sum,
     filters_at,
     index,
     kernel,
@@ -13,7 +14,6 @@ from sdc_fast.backends.triton.kernels.parts import (
     pixel_offsets,
     spread,
     tap_ring,
-    zero_sums,
 )
 
 
@@ -44,7 +44,7 @@ def pack_weight(
     exists = (slots < layer.filters)[:, None] & (elements < filter_size)
     rings = tap_ring(taps, layer)
 
-    weights = tl.load(w + (filters * filter_size + elements), exists, 0.0).to(zero_sums((), w).dtype)
+    weights = tl.load(w + (filters * filter_size + elements), exists, 0.0).to(empty_sum(w).dtype)
     if layer.per_connection:
         weights = tl.where(
             load_live(radius + (filters * layer.channels + channels), exists, rings, layer), weights, 0.0
@@ -119,7 +119,7 @@ def sum_partials(
     weight_size: tl.constexpr = filter_count * layer.taps * layer.channels
     split_size: tl.constexpr = weight_size if db is None else weight_size + filter_count
     elements = index(tl.program_id(0), layer) * size + tl.arange(0, size)
-    sums = zero_sums((lanes, size), partials)
+    sums = tl.full((lanes, size), 0, empty_sum(partials).dtype)
     for first in range(0, splits, lanes):
         split = (first + tl.arange(0, lanes)).to(tl.int64)[:, None]
         sums += tl.load(
