@@ -1,9 +1,9 @@
 // What the two lane kernels share. They serve channels-last depthwise layers whose kernel fits in registers.
 //
-// The LANES lanes of a worker take neighbouring channels, VECTOR each, so every load and store is coalesced as it stands
-// and no map passes through shared memory. A worker walks over tiles of TILE_H x TILE_W pixels, with one source row at a
-// time in registers. These layers are bound by memory traffic, which a sort by radius would scatter: a block works to
-// the largest radius among its channels, and a lane with no taps loads nothing.
+// The LANES lanes of a worker take neighbouring channels, VECTOR each, so every load and store is coalesced as it
+// stands and no map passes through shared memory. A worker walks over tiles of TILE_H x TILE_W pixels, with one source
+// row at a time in registers. These layers are bound by memory traffic, which a sort by radius would scatter: a block
+// works to the largest radius among its channels, and a lane with no taps loads nothing.
 
 #include "common.cuh"
 
@@ -33,7 +33,9 @@ struct Lane {
   INLINE void for_tiles(const Arguments& args, int radius, Visit visit) const {
     const Offset tiles = channel() < CHANNELS ? Tiles::count(args.batch) : 0, step = Offset(args.splits) * WORKERS;
     with_radius(greater(radius, 0), [&](auto covered) {
-      ROLLED for (Offset tile = split * WORKERS + worker; tile < tiles; tile += step) visit(covered, Tiles::corner(tile));
+      ROLLED for (Offset tile = split * WORKERS + worker; tile < tiles; tile += step) {
+        visit(covered, Tiles::corner(tile));
+      }
     });
   }
 
@@ -89,8 +91,9 @@ constexpr bool on_source(int at, int shift, int last_tile) {
   return (at >= 0 && Along::inside(Along::shift(last_tile) + at)) || Along::inside(shift + at);
 }
 
-// Call product(row, column, tap, v, value) for each pixel of a tile, each tap that RADIUS keeps and each of the thread's
-// channels v. Loads of values that go unused are compiled away, and so are products with padding that is known.
+// Call product(row, column, tap, v, value) for each pixel of a tile, each tap that RADIUS keeps and each of the
+// thread's channels v. Loads of values that go unused are compiled away, and so are products with padding that is
+// known.
 template <int RADIUS, class Product>
 INLINE void slide(Constant<RADIUS>, const T* source, Corner tile, int channel, bool wanted, Product product) {
   constexpr int TOP = Rows::lowest(0), BOTTOM = Rows::highest(TILE_H - 1);
@@ -113,7 +116,9 @@ INLINE void slide(Constant<RADIUS>, const T* source, Corner tile, int channel, b
         UNROLLED for (int column = 0; column < TILE_W; ++column) {
           const int at = Columns::source(column, across);
           if (!Columns::meets(column, across) || (Tiles::ACROSS == 1 && !Columns::inside(at))) continue;
-          UNROLLED for (int v = 0; v < VECTOR; ++v) product(row, column, down * KERNEL_W + across, v, window[at - LEFT][v]);
+          UNROLLED for (int v = 0; v < VECTOR; ++v) {
+            product(row, column, down * KERNEL_W + across, v, window[at - LEFT][v]);
+          }
         }
       }
     }

@@ -35,7 +35,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) lanes_convolve
     for_pixels(static_cast<T*>(args.result), tile, lane.channel(), [&](int row, int column, T* address, bool inside) {
       float values[VECTOR];
       // A filter with no taps may have been loaded along with its neighbour, and its float16 dy may have overflowed.
-      UNROLLED for (int v = 0; v < VECTOR; ++v) values[v] = (VECTOR > 1 && empty[v] ? 0.0f : sums[row][column][v]) + bias[v];
+      UNROLLED for (int v = 0; v < VECTOR; ++v) {
+        values[v] = (VECTOR > 1 && empty[v] ? 0.0f : sums[row][column][v]) + bias[v];
+      }
       if (inside) store<VECTOR>(address, values);
     });
   });

@@ -23,5 +23,5 @@ INLINE int source_of(long long at, long long tap, int extent, int stride, int pa
   return reach >= 0 && position < extent && (!TRANSPOSED || reach % stride == 0) ? int(position) : -1;
 }
 
-INLINE int source_row(int row, int tap) { return source_of(row, tap, SOURCE_H, STRIDE_H, PADDING_H, DILATION_H); }
-INLINE int source_column(int column, int tap) { return source_of(column, tap, SOURCE_W, STRIDE_W, PADDING_W, DILATION_W); }
+INLINE int source_row(int at, int tap) { return source_of(at, tap, SOURCE_H, STRIDE_H, PADDING_H, DILATION_H); }
+INLINE int source_column(int at, int tap) { return source_of(at, tap, SOURCE_W, STRIDE_W, PADDING_W, DILATION_W); }

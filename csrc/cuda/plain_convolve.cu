@@ -16,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) plain_convolve(const Argum
     const int radius = radius_of(args, filter);
     ROLLED for (int down = Rows::first_live(radius); down <= Rows::last_live(radius); ++down) {
       const int from_row = source_row(row, down);
-      ROLLED for (int across = Columns::first_live(radius); from_row >= 0 && across <= Columns::last_live(radius); ++across) {
+      if (from_row < 0) continue;
+      ROLLED for (int across = Columns::first_live(radius); across <= Columns::last_live(radius); ++across) {
         const int from_column = source_column(column, across);
         if (from_column < 0) continue;
         const int tap = down * KERNEL_W + across;

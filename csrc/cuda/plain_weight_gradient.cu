@@ -22,5 +22,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) plain_weight_gradient(cons
               is_weight ? element(args.source, Source::offset(sample, source, from_row, from_column)) : 1.0f);
     }
   }
-  static_cast<float*>(args.result)[split * PARTIALS + (is_weight ? weight_offset(filter, channel, tap) : item)] = sum.value();
+  float* const partials = static_cast<float*>(args.result) + split * PARTIALS;
+  partials[is_weight ? weight_offset(filter, channel, tap) : item] = sum.value();
 }

@@ -16,11 +16,11 @@ constexpr int BLOCK_DEPTH = TEAMS * DEPTH;
 
 using Tiles = Tiling<TILE_SAMPLES, TILE_ROWS, TILE_COLUMNS>;
 
-// A box of TILE_SAMPLES x ROWS x COLUMNS pixels in each of COUNT channels of `Tensor`, kept as float32 in shared memory.
-// The pitches keep the lanes of a warp on different banks. VECTOR pixels are fetched at once, and ALIGNED floats can be
-// read or written at once.
-template <class Tensor, int COUNT, int ROWS, int COLUMNS, int ROW_PITCH, int SAMPLE_PITCH, int CHANNEL_PITCH, int VECTOR,
-          int ALIGNED>
+// A box of TILE_SAMPLES x ROWS x COLUMNS pixels in each of COUNT channels of `Tensor`, kept as float32 in shared
+// memory. The pitches keep the lanes of a warp on different banks. VECTOR pixels are fetched at once, and ALIGNED
+// floats can be read or written at once.
+template <class Tensor, int COUNT, int ROWS, int COLUMNS, int ROW_PITCH, int SAMPLE_PITCH, int CHANNEL_PITCH,
+          int VECTOR, int ALIGNED>
 struct Box {
   static constexpr int FLOATS = ceil_div(COUNT * CHANNEL_PITCH, 4) * 4;
   static constexpr int ACROSS = COLUMNS / VECTOR;
@@ -31,7 +31,8 @@ struct Box {
   static constexpr int LOADS = VECTOR * sizeof(T) > 8 ? 4 : 8;
   static constexpr int BUNDLE = gcd(CHANNELS_LAST ? COUNT / gcd(COUNT, 8) : COUNT, LOADS), BUNDLES = COUNT / BUNDLE;
   static constexpr int ITEMS = BUNDLES * PER_CHANNEL;
-  static constexpr int ROUNDS = ceil_div(ITEMS, THREADS * LOADS / BUNDLE), IN_FLIGHT = ceil_div(ITEMS, THREADS * ROUNDS);
+  static constexpr int ROUNDS = ceil_div(ITEMS, THREADS * LOADS / BUNDLE);
+  static constexpr int IN_FLIGHT = ceil_div(ITEMS, THREADS * ROUNDS);
 
   static constexpr int index(int channel, int sample, int row, int column) {
     return channel * CHANNEL_PITCH + sample * SAMPLE_PITCH + row * ROW_PITCH + column;

@@ -2,8 +2,8 @@
 //
 // A block owns one tile in BLOCK_DEPTH target channels of one group, and walks over the group's source channels CHUNK
 // at a time, with their patch and their live weights in shared memory. A thread keeps one strip of DEPTH channels in
-// registers, so that each value it reads feeds many multiply-adds: 192 for 34 values in a dense 3x3 row, 868 for 89 in a
-// depthwise 31x31 row.
+// registers, so that each value it reads feeds many multiply-adds: 192 for 34 values in a dense 3x3 row, 868 for 89 in
+// a depthwise 31x31 row.
 //
 // Every warp works to one radius, so dead taps fall out of its loops. Forward, the filters are sorted and a team takes
 // the largest radius among its own. In the input gradient the filters are the source channels, and each brings its own.
@@ -64,9 +64,9 @@ INLINE void write_results(const float (&sums)[DEPTH][STRIP], float* results, con
   const auto put = [&](auto count, const float* values, int target, Strip at) {
     const Offset sample = tile.sample + at.sample;
     const int channel = targets[target], row = tile.row + at.row, column = tile.column + at.column;
-    if (channel >= 0 && at.sample < TILE_SAMPLES && sample < Offset(args.batch) && row < TARGET_H && column < TARGET_W) {
-      store<decltype(count)::VALUE>(static_cast<T*>(args.result) + Target::offset(sample, channel, row, column), values);
-    }
+    if (channel < 0 || at.sample >= TILE_SAMPLES || sample >= Offset(args.batch)) return;
+    if (row >= TARGET_H || column >= TARGET_W) return;
+    store<decltype(count)::VALUE>(static_cast<T*>(args.result) + Target::offset(sample, channel, row, column), values);
   };
   UNROLLED for (int turn = 0; turn < (TURNS_BY_PIXEL ? STRIP : DEPTH); ++turn) {
     __syncthreads();  // Everyone has read the last chunk, or the last turn.
@@ -114,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) strips_convolv
   int first_tap = KERNEL_H, last_tap = -1;
   if (strip.sample < TILE_SAMPLES && row < TARGET_H) {
     UNROLLED for (int tap = 0; tap < KERNEL_H; ++tap) {
-      if (Rows::meets(row, tap) && Rows::inside(Rows::source(row, tap))) first_tap = lesser(first_tap, tap), last_tap = tap;
+      if (!Rows::meets(row, tap) || !Rows::inside(Rows::source(row, tap))) continue;
+      first_tap = lesser(first_tap, tap), last_tap = tap;
     }
   }
   const int first_row = Rows::source(row, first_tap) - corner.row;
@@ -150,12 +151,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) strips_convolv
         const int top = first_row + skipped * Rows::SOURCE_STEP;
         ROLLED for (int source = from; source < to; ++source) {
           int pixels = Patch::index(source, strip.sample, top, Columns::shift(strip.column));
-          const int last_weights = weight_index(team, source, end);
-          ROLLED for (int at = weight_index(team, source, begin); at <= last_weights; at += Rows::TAP_STEP * WEIGHT_PITCH) {
+          const int last = weight_index(team, source, end);
+          ROLLED for (int at = weight_index(team, source, begin); at <= last; at += Rows::TAP_STEP * WEIGHT_PITCH) {
             float taps[WEIGHT_ROW];
             read_shared<WEIGHT_ROW, 4>(taps, weights + at);
             slide<decltype(covered)::VALUE>(patch + pixels, [&](int pixel, int tap, float value) {
-              UNROLLED for (int d = 0; d < DEPTH; ++d) sums[d][pixel] = fmaf(value, taps[tap * DEPTH + d], sums[d][pixel]);
+              UNROLLED for (int d = 0; d < DEPTH; ++d) {
+                sums[d][pixel] = fmaf(value, taps[tap * DEPTH + d], sums[d][pixel]);
+              }
             });
             pixels += Rows::SOURCE_STEP * PATCH_ROW_PITCH;
           }

@@ -1,9 +1,9 @@
 // Partial sums of the weight and bias gradients of dense, grouped and depthwise layers. finish.cu adds them up.
 //
 // A block owns BLOCK_DEPTH filters and CHUNK channels of one group, and walks over every `splits`-th tile, with the
-// tile's dy and its patch of x in shared memory. A thread keeps the sums of DEPTH filters, one channel and OWN_ROWS kernel
-// rows in registers: the whole kernel if it fits, else one row. Where that leaves threads over, as in a depthwise layer,
-// SLICES of them share out the tile's strips and add their sums at the end, in a fixed order.
+// tile's dy and its patch of x in shared memory. A thread keeps the sums of DEPTH filters, one channel and OWN_ROWS
+// kernel rows in registers: the whole kernel if it fits, else one row. Where that leaves threads over, as in a
+// depthwise layer, SLICES of them share out the tile's strips and add their sums at the end, in a fixed order.
 //
 // The filters are sorted, and a team works to the largest radius among its own.
 
@@ -53,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) strips_weight_
     // Call visit(sample, row, column) for this thread's strips in rows `begin` to `end` of the tile.
     const auto for_strips = [&](int begin, int end, auto visit) {
       ROLLED for (int slot = begin * ROW_SLOTS + slice; slot < end * ROW_SLOTS; slot += SLICES) {
-        visit(unsigned(slot) / TILE_STRIPS % TILE_SAMPLES, unsigned(slot) / ROW_SLOTS, unsigned(slot) % TILE_STRIPS * STRIP);
+        const unsigned at = slot;
+        visit(at / TILE_STRIPS % TILE_SAMPLES, at / ROW_SLOTS, at % TILE_STRIPS * STRIP);
       }
     };
     const auto read_dy = [&](float* dy, int d, int sample, int row, int column) {
@@ -73,7 +74,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) strips_weight_
 
     const int radius = radii[team * DEPTH];
     int begin = 0, end = part < PARTS ? rows : 0;
-    if constexpr (OWN_ROWS == 1) {  // Only the rows that put this thread's taps on the source, and none if they are dead.
+    if constexpr (OWN_ROWS == 1) {
+      // Only the rows that put this thread's taps on the source, and none if they are dead.
       const int top = Rows::source(tile.row, part);
       begin = lesser(rows, greater(0, ceil_div(-top, STRIDE_H)));
       end = Rows::ring(part) <= radius ? lesser(end, greater(0, ceil_div(SOURCE_H - top, STRIDE_H))) : 0;

@@ -46,7 +46,8 @@ int launch(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, u
            unsigned block_z, unsigned shared_bytes, Handle stream, void** parameters, void** extra) {
   if (function != current() || depth != 1 || extra) return INVALID_CONTEXT;
   if (stream == FAILING_STREAM) return LAUNCH_OUT_OF_RESOURCES;
-  printf("{\"context\": %zu, \"stream\": %zu, \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared\": %u, \"words\": [",
+  printf("{\"context\": %zu, \"stream\": %zu, \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared\": %u, "
+         "\"words\": [",
          current(), stream, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes);
   for (int i = 0; i < 8; ++i) printf("%zu%s", static_cast<Handle*>(parameters[0])[i], i < 7 ? ", " : "]}\n");
   fflush(stdout);
