@@ -37,15 +37,30 @@ inline Problem unpack(const Call& c) {
     return view(t, c.group_channels, c.down.kernel * c.across.kernel, 0, t.strides[0], t.strides[1]);
   };
   const auto biases = [&](const Call::Tensor& t) { return view(t, 1, 1, 0, t.strides[0], 0); };
-  return {c.batch, c.groups, c.group_channels, c.group_filters, c.down, c.across, c.per, c.radius_offset, c.threads,
-          reinterpret_cast<const Index*>(c.radii), reinterpret_cast<const float*>(c.scale),
-          maps(c.x, c.down.in, c.across.in), maps(c.y, c.down.out, c.across.out), kernels(c.w), biases(c.bias),
-          maps(c.dx, c.down.in, c.across.in), kernels(c.dw), biases(c.dbias)};
+  return {c.batch,
+          c.groups,
+          c.group_channels,
+          c.group_filters,
+          c.down,
+          c.across,
+          c.per,
+          c.radius_offset,
+          c.threads,
+          reinterpret_cast<const Index*>(c.radii),
+          reinterpret_cast<const float*>(c.scale),
+          maps(c.x, c.down.in, c.across.in),
+          maps(c.y, c.down.out, c.across.out),
+          kernels(c.w),
+          biases(c.bias),
+          maps(c.dx, c.down.in, c.across.in),
+          kernels(c.dw),
+          biases(c.dbias)};
 }
 
 inline bool is_forward(const Problem& p) { return !p.dx.data && !p.dw.data; }
 
-inline void run_passes(const Problem& p, void (*convolve)(const Problem&, bool), void (*weight_gradient)(const Problem&)) {
+inline void run_passes(const Problem& p, void (*convolve)(const Problem&, bool),
+                       void (*weight_gradient)(const Problem&)) {
   if (is_forward(p)) convolve(p, false);
   if (p.dw.data) weight_gradient(p);
   if (p.dx.data) convolve(p, true);
@@ -61,8 +76,8 @@ inline void run(const Call& call) {
     if (p.per == Per::kSample) return run_passes(p, per_sample::convolve, per_sample::weight_gradient);
     return run_passes(p, direct::convolve, direct::weight_gradient);
   }
-  with_constant<3, 5, 7>(p.down.kernel, [&](auto size) {
-    using Kernel = Winograd<size() == 3 ? 4 : 2, size()>;
+  with_constant<3, 5>(p.down.kernel, [&](auto size) {
+    using Kernel = Winograd<7 - size(), size()>;
     run_passes(p, Kernel::convolve, Kernel::weight_gradient);
   });
   if (p.per == Per::kSample) {

@@ -111,7 +111,8 @@ class Dense {
 
   IntVec radii(Index group, Index column, Index step) const {
     if (column >= width) return IntVec{} - 1;
-    if (p.per != Per::kConnection) return transposed ? IntVec{} + order(group).radius(step) : order(group).radii(column);
+    if (p.per != Per::kConnection)
+      return transposed ? IntVec{} + order(group).radius(step) : order(group).radii(column);
     IntVec radii = IntVec{} - 1;
     for (Index lane = 0; lane < std::min<Index>(kLanes, width - column); ++lane) {
       radii[lane] = transposed ? p.radius(0, filters(group)[step], column + lane)
@@ -191,7 +192,8 @@ void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, Task 
   }
   const auto block_at = [&](Index i) {
     const Span lanes = share(channel_blocks, channel_parts, i % channel_parts);
-    return GradientBlock{i / channel_parts / panel_parts, {lanes.begin * kPanel, std::min(lanes.end * kPanel, d.depth)},
+    return GradientBlock{i / channel_parts / panel_parts,
+                         {lanes.begin * kPanel, std::min(lanes.end * kPanel, d.depth)},
                          share(d.panels(), panel_parts, i / channel_parts % panel_parts)};
   };
   const Index floats = checked_size({block_at(0).panels.size(), p.taps(), block_at(0).tap_stride()});

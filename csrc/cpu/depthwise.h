@@ -20,14 +20,17 @@ class Depthwise {
         kernel_floats_(p.taps() * kLanes),
         filter_floats_(checked_size({p.group_channels, kernel_floats_}) + kLanes),
         block_floats_(checked_size({p.group_filters, filter_floats_})),
+        in_place_(p.group_channels * p.group_filters == 1 && usable_in_place(p.x, {0, kLanes, order_.filters()}) &&
+                  p.taps() <= kInPlaceTaps),
         chunks_(cut_chunks()),
         grid_(cut_regions()) {}
 
   void forward() const {
+    const Scratch all_kernels({blocks_, block_floats_});
+    for_each_piece([&](Span blocks) { load_kernels(blocks, all_kernels + blocks.begin * block_floats_); });
     for_each_task(splits(1), [&](Span blocks, Span regions, Index) {
-      const Scratch kernels({blocks.size(), block_floats_}), selected({p.per == Per::kSample, blocks.size(), block_floats_});
-      load_kernels(blocks, kernels);
-      Prefetch prefetch;
+      float* kernels = all_kernels + blocks.begin * block_floats_;
+      const Scratch selected({p.per == Per::kSample, blocks.size(), block_floats_});
       for (Index r = regions.begin; r < regions.end; ++r) {
         const auto [images, rect] = grid_[r];
         const Phase down = p.down.forward(rect.rows), across = p.across.forward(rect.cols);
@@ -36,8 +39,7 @@ class Depthwise {
         for (Index image = images.begin; image < images.end; ++image) {
           float* live = kernels_of_sample(image, blocks, kernels, selected);
           x.load(image);
-          look_ahead(prefetch, blocks, r, image);
-          slide_filters<false>(image, blocks, down, across, x, y, live, prefetch);
+          slide_filters<false>(image, blocks, down, across, x, y, live);
           y.store(image);
         }
       }
@@ -47,13 +49,14 @@ class Depthwise {
   void backward() const {
     const Index parts = splits(p.dw.data ? ceil_div(grid_.count(), kRegionsPerSum) : 1);
     const Index part_floats = blocks_ * block_floats_;
-    const Scratch sums({p.dw.data != nullptr, parts, part_floats});
+    const Scratch sums({p.dw.data != nullptr, parts, part_floats}), all_kernels({p.dx.data != nullptr, part_floats});
+    if (p.dx.data)
+      for_each_piece([&](Span blocks) { load_kernels(blocks, all_kernels + blocks.begin * block_floats_); });
     for_each_task(parts, [&](Span blocks, Span regions, Index part) {
       const Index floats = blocks.size() * block_floats_;
-      const Scratch kernels({floats}), selected({p.per == Per::kSample, floats}), recent({floats});
+      float* kernels = p.dx.data ? all_kernels + blocks.begin * block_floats_ : nullptr;
+      const Scratch selected({p.per == Per::kSample, floats}), recent({floats});
       float* total = p.dw.data ? sums + part * part_floats + blocks.begin * block_floats_ : nullptr;
-      Prefetch prefetch;
-      if (p.dx.data) load_kernels(blocks, kernels);
       if (total) std::fill_n(total, floats, 0.0f), std::fill_n(+recent, floats, 0.0f);
       for (Index r = regions.begin; r < regions.end; ++r) {
         const auto [images, rect] = grid_[r];
@@ -65,31 +68,33 @@ class Depthwise {
         const Operand dx(*this, p.dx, p.group_channels, blocks, p.dx.data ? inputs : Rect{});
         for (Index image = images.begin; image < images.end; ++image) {
           dy.load(image);
-          look_ahead(prefetch, blocks, r, image);
           if (total) {
             x.load(image);
-            slide_filters<true>(image, blocks, down, across, x, dy, recent, prefetch);
+            slide_filters<true>(image, blocks, down, across, x, dy, recent);
             if (p.per == Per::kSample) select_sample(image, blocks, recent, recent);
             if (p.per == Per::kSample || image + 1 == images.end) move_sums(recent, total, floats);
           }
           if (p.dx.data) {
-            slide_channels(image, blocks, phases, dy, dx, kernels_of_sample(image, blocks, kernels, selected), prefetch);
+            slide_channels(image, blocks, phases, dy, dx, kernels_of_sample(image, blocks, kernels, selected));
             dx.store(image);
           }
         }
       }
     });
-    parallel_for(p.threads, p.dw.data ? chunks_.size() : 0, [&](Index i) {
-      float* total = sums + chunks_[i].begin * block_floats_;
-      sum_parts(total, chunks_[i].size() * block_floats_, parts, part_floats);
-      store_gradients(chunks_[i], total);
+    if (!p.dw.data) return;
+    for_each_piece([&](Span blocks) {
+      float* total = sums + blocks.begin * block_floats_;
+      sum_parts(total, blocks.size() * block_floats_, parts, part_floats);
+      store_gradients(blocks, total);
     });
   }
 
  private:
-  static constexpr Index kKernelFloats = 4 << 10;   // A chunk's kernels stay in the L1 cache,
-  static constexpr Index kSmallFloats = 4 << 10;    // and so do small staged maps.
-  static constexpr Index kRegionFloats = 24 << 10;  // A region of each of the three operands fits a small L2 cache.
+  static constexpr Index kKernelFloats = 48 << 10;  // A chunk's kernels stay in the L2 cache.
+  static constexpr Index kSmallFloats = 8 << 10;    // Small staged maps stay in the L1 cache.
+  static constexpr Index kRegionFloats = 48 << 10;  // Larger ones stay in the L2 cache.
+  static constexpr Index kInPlaceFloats = 1 << 20;  // Unstaged, long streams matter more, and the L3 cache will do.
+  static constexpr Index kTasksPerThread = 4;       // Evens out skipping; each adds a set of sums.
   static constexpr Index kRegionPixels = 4096;      // Bounds the length of a running sum.
   static constexpr Index kInPlaceTaps = 64;         // Larger kernels reread their source often enough to repay a copy.
 
@@ -101,7 +106,7 @@ class Depthwise {
           channels_(layer.lanes(blocks, planes, 0)),
           planes_(planes),
           rect_(rect & view.bounds()),
-          direct_(usable_in_place(view, channels_) && layer.p.taps() <= TUNE("PT", kInPlaceTaps)),
+          direct_(usable_in_place(view, channels_) && layer.p.taps() <= kInPlaceTaps),
           block_(spread(rect_.area() * kLanes)),
           plane(checked_size({blocks.size(), block_})),
           staged_({!direct_, planes, plane}) {}
@@ -140,8 +145,9 @@ class Depthwise {
       radii[filter / p.group_filters] = std::max(radii[filter / p.group_filters], p.widest(filter));
     }
     // In multiplications for each pixel: scalar copies of channels-last maps, or just less orderly reads.
-    const double price = p.x.interleaved() || p.y.interleaved() ? TUNE("SP", 48) : 2;
-    return Order(std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
+    const double price = p.x.interleaved() || p.y.interleaved() ? 300 : 2;
+    return Order(
+        std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
   }
 
   // Channel or filter `i` of each group in the blocks, where a group has `size` of them.
@@ -151,13 +157,12 @@ class Depthwise {
 
   std::vector<Span> cut_chunks() const {
     const Index planes = std::max(p.group_channels, p.group_filters);
-    Index size = TUNE("KF", kKernelFloats) / block_floats_;
-    if (p.x.interleaved()) {
-      // Whole cache lines; and sorted lanes are all over a pixel, which is best read once.
-      size = std::max(size, order_.filters() ? 4 * kLineFloats / kLanes : kLineFloats / kLanes);
-      size = std::min(size, std::max<Index>(TUNE("RF", kRegionFloats) / (kLanes * planes * 7 * 7), 2));
-    } else {
-      size = std::min(size, TUNE("SF", kSmallFloats) / (kLanes * planes * p.down.in * p.across.in));
+    Index size = kKernelFloats / block_floats_;
+    if (!p.x.interleaved()) {
+      size = std::min(size, kSmallFloats / (kLanes * planes * p.down.in * p.across.in));
+    } else if (!in_place_) {
+      size = std::min(size,
+                      kRegionFloats / 2 / (kLanes * planes * std::min(p.down.in, 4 * p.down.halo() + 1) * p.across.in));
     }
     // A last block that is not full cannot be used in place, so it is a chunk of its own.
     const Index whole = p.groups / kLanes, unit = p.x.interleaved() ? kLineFloats / kLanes : 1;
@@ -174,9 +179,12 @@ class Depthwise {
   Grid cut_regions() const {
     const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
     const double pixel = chunks_[0].size() * kLanes * std::max<double>(p.group_channels * strides, p.group_filters);
-    const Index rows = ceil_div(TUNE("HR", 4) * p.down.halo(), p.down.stride) + 1;  // So that the halo is a small part.
+    // Staging copies the halo again for each region, so it should be a small part.
+    const Index rows = in_place_ ? 4 : ceil_div(4 * p.down.halo(), p.down.stride) + 1;
     const Index least = std::min(rows, p.down.out) * std::min(p.across.out, std::max<Index>(128, 4 * p.across.halo()));
-    Index limit = std::min(std::max<Index>(TUNE("RF", kRegionFloats) / pixel, least), kRegionPixels);
+    Index limit =
+        std::min(std::max<Index>((in_place_ && p.y.interleaved() ? kInPlaceFloats : kRegionFloats) / pixel, least),
+                 kRegionPixels);
     // Small maps are staged one at a time, so a region of many costs no memory.
     if (limit >= p.down.out * p.across.out) limit = std::max<Index>(limit, kRegionPixels / 4);
     return Grid(p.batch, p.down.out, p.across.out, limit, rows).balance(p.threads, chunks_.size());
@@ -184,8 +192,15 @@ class Depthwise {
 
   // Into how many ranges the regions are cut, so that each thread has several tasks.
   Index splits(Index least) const {
-    const Index wanted = p.threads == 1 ? 1 : ceil_div(8 * p.threads, chunks_.size());
+    const Index wanted = p.threads == 1 ? 1 : ceil_div(kTasksPerThread * p.threads, chunks_.size());
     return std::min(grid_.count(), std::max(least, wanted));
+  }
+
+  // Shares out work on the kernels alone.
+  template <class F>
+  void for_each_piece(F f) const {
+    const Index pieces = std::min(blocks_, ceil_div(blocks_ * block_floats_, kSmallFloats));
+    parallel_for(p.threads, pieces, [&](Index i) { f(share(blocks_, pieces, i)); });
   }
 
   template <class Task>
@@ -204,40 +219,6 @@ class Depthwise {
       return output == 0 ? 0 : output == axis.out ? axis.in : std::clamp<Index>(centre, 0, axis.in);
     };
     return {first(outputs.begin), first(outputs.end)};
-  }
-
-  // Sets up the prefetching of what follows this image of this region.
-  void look_ahead(Prefetch& prefetch, Span blocks, Index region, Index image) const {
-    prefetch.clear();
-    if (!TUNE("PF", 1)) return;
-    Region next = grid_[region];
-    const Index strips = blocks.size() * next.rect.rows.size() * ceil_div(next.rect.cols.size(), 8);
-    if (++image == next.images.end) {
-      if (++region == grid_.count()) return;
-      next = grid_[region];
-      image = next.images.begin;
-    }
-    const auto add = [&](const View& view, Index planes, Rect rect) {
-      const Channels first = lanes(blocks, planes, 0);
-      if (!first.order) return prefetch.add(view, image, {first.first, first.count * planes}, rect);
-      for (Index i = 0; i < planes; ++i) prefetch.add(view, image, lanes(blocks, planes, i), rect);
-    };
-    // Rows that this region reads too are in the cache already.
-    const auto fresh = [](Span outputs, Span read, Index count) {
-      return outputs.begin == 0 ? read : Span{read.end - count, read.end};
-    };
-    const auto [rows, cols] = next.rect;
-    const Rect inputs{owned_inputs(p.down, rows), owned_inputs(p.across, cols)};
-    const Rect sources{fresh(rows, p.down.forward(rows).sources(), rows.size() * p.down.stride), p.across.forward(cols).sources()};
-    if (!p.dx.data || p.dw.data) add(p.x, p.group_channels, sources);
-    if (p.dx.data) {
-      add(p.y, p.group_filters, {fresh(rows, {0, rows.end + p.down.padding / p.down.stride + 1}, rows.size()), cols});
-      if (TUNE("PW", 1)) add(p.dx, p.group_channels, inputs);
-    } else if (p.dw.data || TUNE("PW", 1)) {
-      add(p.y, p.group_filters, next.rect);
-    }
-    const Index for_dx = p.dx.data ? p.group_channels * p.down.stride * p.across.stride : 0;
-    prefetch.spread_over(strips * (for_dx + (!p.dx.data || p.dw.data ? p.group_filters : 0)));
   }
 
   // Kernels, and their gradients, are held as [block][filter]([channel][tap][kLanes], then the bias).
@@ -328,8 +309,8 @@ class Depthwise {
 
   // The output, or the gradients of the kernels and biases.
   template <bool Gradient>
-  void slide_filters(Index image, Span blocks, const Phase& down, const Phase& across, const Operand& x, const Operand& y,
-                     float* kernels, Prefetch& prefetch) const {
+  void slide_filters(Index image, Span blocks, const Phase& down, const Phase& across, const Operand& x,
+                     const Operand& y, float* kernels) const {
     for_each_window(blocks, [&](Index first, Index count, int radius) {
       float* own = kernels + first * block_floats_;
       for (Index filter = 0; filter < p.group_filters; ++filter) {
@@ -337,14 +318,14 @@ class Depthwise {
         slide<Gradient>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
                          source.shifted(first * source.block), result.shifted(first * result.block), count,
                          p.group_channels, x.plane, own + filter * filter_floats_, block_floats_, kernel_floats_,
-                         p.across.kernel * kLanes, bias_maps(own, filter).data, block_floats_, &prefetch});
+                         p.across.kernel * kLanes, bias_maps(own, filter).data, block_floats_});
       }
     });
   }
 
   // The input gradient.
   void slide_channels(Index image, Span blocks, const Phases& phases, const Operand& dy, const Operand& dx,
-                      float* kernels, Prefetch& prefetch) const {
+                      float* kernels) const {
     if (p.y.dtype == Dtype::kFloat16) drop_empty_filters(image, blocks, dy);
     float zeros[kLanes] = {};
     for_each_window(blocks, [&](Index first, Index count, int radius) {
@@ -355,7 +336,7 @@ class Depthwise {
             slide<false>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
                           source.shifted(first * source.block), result.shifted(first * result.block), count,
                           p.group_filters, dy.plane, kernels + first * block_floats_ + channel * kernel_floats_,
-                          block_floats_, filter_floats_, p.across.kernel * kLanes, zeros, 0, &prefetch});
+                          block_floats_, filter_floats_, p.across.kernel * kLanes, zeros, 0});
           }
         }
       }
@@ -377,6 +358,7 @@ class Depthwise {
   const Taps taps_;
   const Order order_;
   const Index blocks_, kernel_floats_, filter_floats_, block_floats_;
+  const bool in_place_;
   const std::vector<Span> chunks_;
   const Grid grid_;
 };

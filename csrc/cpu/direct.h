@@ -11,6 +11,9 @@ namespace sdc::direct {
 
 constexpr Index kSourceFloats = 48 << 10;  // Of one region: under half of a small L2 cache.
 constexpr Index kLeastPixels = 96;         // Fewer would not repay fetching each panel.
+constexpr Index kMostPixels = 1024;        // Bounds the result buffer of narrow layers.
+constexpr Index kGradientPixels = 128;     // So many of both operands stay in the L1 cache.
+constexpr Index kGradientSide = 256;       // Repays copying both operands for each block of the weight gradient.
 
 inline Dense plan(const Problem& p, bool transposed) {
   return Dense(p, transposed, [&](int radius) { return static_cast<double>(p.live_taps(radius)); });
@@ -37,7 +40,8 @@ __attribute__((noinline)) void multiply_pixels(const Pixels& pixels, const TapRu
   for (const TapRun* tap = begin; tap < end; ++tap) {
     if (!pixels.taps.rows.has(tap->row) || !pixels.taps.cols.has(tap->col)) continue;
     const Index first = tap->run.a;
-    tile.add([&](int row, Index step) SDC_LAMBDA { return rows[row][first + step]; }, panel + tap->run.b, tap->run.depth);
+    tile.add([&](int row, Index step) SDC_LAMBDA { return rows[row][first + step]; }, panel + tap->run.b,
+             tap->run.depth);
   }
   tile.write([&](int row) SDC_LAMBDA { return result + pixels.result[row]; }, true);
 }
@@ -86,7 +90,8 @@ inline void multiply_phase(const Dense& d, Index group, Index panel, const Phase
     const auto flush = [&] {
       for (Index i = 0; depth && i < static_cast<Index>(tiles.size()); ++i) {
         with_tile_shape(tiles[i].count, columns, [&](auto rows, auto vectors) {
-          multiply_pixels<rows(), vectors()>(tiles[i], runs.data(), runs.data() + runs.size(), source.data, weights, result);
+          multiply_pixels<rows(), vectors()>(tiles[i], runs.data(), runs.data() + runs.size(), source.data, weights,
+                                             result);
         });
       }
       runs.clear();
@@ -99,7 +104,7 @@ inline void multiply_phase(const Dense& d, Index group, Index panel, const Phase
         const Index a = row * down.dilation * source.row + col * across.dilation * source.pixel;
         for (Index step = 0, live = d.live_depth(group, ring); step < live; step += kDepth) {
           const Index steps = std::min(kDepth, live - step);
-          if (depth + steps > TUNE("DD", 2) * kDepth) flush();
+          if (depth + steps > 2 * kDepth) flush();
           runs.push_back({{a + step, tap * tap_stride + step * kPanel, steps}, row, col});
           depth += steps;
         }
@@ -115,7 +120,8 @@ inline void convolve(const Problem& p, bool transposed) {
   const Index tap_stride = spread(d.depth * kPanel), pixel = spread(d.depth);
   const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
   const double density = transposed ? 1 / strides : strides;  // Source pixels for each result pixel.
-  const Index limit = std::clamp<double>(TUNE("DS", kSourceFloats) / (pixel * density), TUNE("DL", kLeastPixels) * (transposed ? std::min(strides, 4.0) : 1), 1024);
+  const Index limit = std::clamp<double>(kSourceFloats / (pixel * density),
+                                         kLeastPixels * (transposed ? std::min(strides, 4.0) : 1), kMostPixels);
   const Grid grid(p.batch, d.result.height, d.result.width, limit, 2 * p.down.halo());
   const auto pack = [&](Index group, Index panel, float* to) {
     if (d.live_columns(group, panel, 0) == 0) return;
@@ -133,7 +139,9 @@ inline void convolve(const Problem& p, bool transposed) {
     panels = panels & Span{0, ceil_div(last, kPanel)};
     if (panels.empty() || (d.result.accumulate && sources.count == 0)) return;
     // Channels-last results are written once all the channels of a pixel are there.
-    const Index held = !d.result.interleaved() ? 1 : d.results(group).order ? panels.size() : std::min<Index>(panels.size(), 4);
+    const Index held = !d.result.interleaved()  ? 1
+                       : d.results(group).order ? panels.size()
+                                                : std::min<Index>(panels.size(), 4);
     const Scratch source_data({images, phases.sources.area(), pixel});
     const Scratch result_data({region.size(), spread(held * kPanel)}), bias({held, kPanel});
     const Stack source(source_data, phases.sources, pixel), result(result_data, region.rect, spread(held * kPanel));
@@ -174,8 +182,8 @@ inline void convolve(const Problem& p, bool transposed) {
 // For each tap, channels are the rows of the product, sorted filters its columns, and pixels are summed over.
 inline void weight_gradient(const Problem& p) {
   const Dense d = plan(p, false);
-  const Grid grid(p.batch, p.down.out, p.across.out, TUNE("DWP", kDepth), 2 * p.down.halo());
-  for_each_gradient_block(d, grid, TUNE("DWS", 128), [&](const GradientBlock& block, Span regions, float* sums) {
+  const Grid grid(p.batch, p.down.out, p.across.out, kGradientPixels, 2 * p.down.halo());
+  for_each_gradient_block(d, grid, kGradientSide, [&](const GradientBlock& block, Span regions, float* sums) {
     const Index tap_stride = block.tap_stride(), pixel = spread(block.channels.size());
     std::fill_n(sums, block.panels.size() * p.taps() * tap_stride, 0.0f);
     const Channels channels = d.channels(block.group).part(block.channels);
@@ -211,8 +219,8 @@ inline void weight_gradient(const Problem& p) {
         for (Index i = 0; i < block.panels.size(); ++i) {
           const Index columns = d.live_columns(block.group, block.panels.begin + i, d.taps.ring(tap));
           if (columns == 0) break;
-          multiply<true>({x_data, across.stride * pixel, dy_data + i * panel_floats, sums + (i * p.taps() + tap) * tap_stride,
-                          runs.data(), static_cast<Index>(runs.size()), true},
+          multiply<true>({x_data, across.stride * pixel, dy_data + i * panel_floats,
+                          sums + (i * p.taps() + tap) * tap_stride, runs.data(), static_cast<Index>(runs.size()), true},
                          channels.count, columns);
         }
       }

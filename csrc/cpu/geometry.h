@@ -58,8 +58,7 @@ struct Region {
 // parts of bands if a band would have fewer than `least_rows` rows.
 class Grid {
  public:
-  Grid(Index batch, Index rows, Index cols, Index limit, Index least_rows)
-      : batch_(batch), rows_(rows), cols_(cols) {
+  Grid(Index batch, Index rows, Index cols, Index limit, Index least_rows) : batch_(batch), rows_(rows), cols_(cols) {
     limit = std::max<Index>(limit, 1);
     least_rows = std::clamp<Index>(least_rows, 1, std::min<Index>(rows, std::sqrt(limit)));
     col_parts_ = ceil_div(cols, limit / least_rows);
@@ -147,8 +146,13 @@ struct Axis {
     for (Index first = inputs.begin; first < std::min(inputs.end, inputs.begin + stride); ++first) {
       Index last = kernel - 1;
       while (last >= 0 && (first + padding - last * dilation) % stride) --last;
-      phases.push_back({ceil_div(inputs.end - first, stride), last < 0 ? 0 : last / period + 1, {first, stride},
-                        {last, -period}, (first + padding - last * dilation) / stride, 1, dilation / common});
+      phases.push_back({ceil_div(inputs.end - first, stride),
+                        last < 0 ? 0 : last / period + 1,
+                        {first, stride},
+                        {last, -period},
+                        (first + padding - last * dilation) / stride,
+                        1,
+                        dilation / common});
     }
     return phases;
   }

@@ -87,6 +87,14 @@ inline Maps in_place(const View& view, Index image, Channels channels) {
           kLanes};
 }
 
+// Kernels read channels-last maps across their lines, which the hardware does not foresee. So while one goes through
+// the blocks of `Pixels` pixels, each block fetches its share of the pixels that come later, in address order.
+template <int Pixels>
+SDC_INLINE void prefetch_share(const float* pixels, Index block) {
+  SDC_UNROLL for (int i = 0; i < Pixels * kLanes; i += kLineFloats)
+      __builtin_prefetch(pixels + block * Pixels * kLanes + i);
+}
+
 namespace copying {
 
 enum class Mode { kLoad, kStore, kAdd };
@@ -157,7 +165,8 @@ struct Copy {
     c.for_each_pixel([&](T* elements, float* lanes) SDC_LAMBDA {
       const Index* offsets = table.data();
       const auto offset = [&](Index lane) { return offsets[lane]; };
-      for (Index b = 0; b < whole; ++b, offsets += kLanes, lanes += c.block) move_lanes(elements, lanes, kLanes, offset);
+      for (Index b = 0; b < whole; ++b, offsets += kLanes, lanes += c.block)
+        move_lanes(elements, lanes, kLanes, offset);
       if (rest) move_lanes(elements, lanes, rest, offset);
     });
   }
@@ -224,8 +233,12 @@ void copy(const View& view, Index image, Channels channels, const Maps& maps) {
   const auto run = [&, rows = rows, cols = cols](auto element) {
     using T = decltype(element);
     T* tensor = static_cast<T*>(view.data) + image * view.image + rows.begin * view.row + cols.begin * view.pixel;
-    Copy<T, mode>{tensor, maps.at(rows.begin, cols.begin), channels, rows.size(), cols.size(), view.channel,
-                  view.row, view.pixel, maps.row, maps.pixel, maps.block}
+    Copy<T, mode>{tensor,      maps.at(rows.begin, cols.begin),
+                  channels,    rows.size(),
+                  cols.size(), view.channel,
+                  view.row,    view.pixel,
+                  maps.row,    maps.pixel,
+                  maps.block}
         .run();
   };
   if constexpr (mode == Mode::kAdd) {

@@ -9,7 +9,8 @@ namespace sdc {
 // Two vectors wide: the narrowest tile that is not bound by loads, and so the finest skipping of filters.
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
-// The longest sum in one register. It bounds the rounding error, and that much of a panel fits in the L1 cache.
+// The longest run, and half the longest sum in one register. It bounds the rounding error, and so much of a panel
+// fits in the L1 cache.
 constexpr Index kDepth = 256;
 
 // A stretch of the sum: where it starts in both operands, and its length.
@@ -24,7 +25,7 @@ struct Tile {
   // `a(row, step)` is the number to broadcast.
   template <class A>
   SDC_INLINE void add(A a, const float* b, Index depth) {
-    _Pragma("GCC unroll 2") for (Index step = 0; step < depth; ++step, b += kPanel) {
+    SDC_UNROLL_TWICE for (Index step = 0; step < depth; ++step, b += kPanel) {
       Vec columns[Vectors];
       SDC_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(b + v * kLanes);
       SDC_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -78,7 +79,8 @@ __attribute__((noinline)) void multiply_tiles(const Product& product, Span rows)
     Tile<Rows, Vectors> tile;
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
       const float* a = p.a + run->a + (Transposed ? first : first * p.stride);
-      tile.add([&](int row, Index step) SDC_LAMBDA { return Transposed ? a[step * p.stride + row] : a[row * p.stride + step]; },
+      tile.add([&](int row, Index step)
+                   SDC_LAMBDA { return Transposed ? a[step * p.stride + row] : a[row * p.stride + step]; },
                p.b + run->b, run->depth);
     }
     tile.write([&](int row) SDC_LAMBDA { return p.c + (first + row) * kPanel; }, p.accumulate);

@@ -14,8 +14,6 @@
 
 namespace sdc {
 
-#define TUNE(name, value) ([] { static const Index v = std::getenv(name) ? std::atol(std::getenv(name)) : (value); return v; }())
-
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 

@@ -13,6 +13,8 @@
 #define SDC_INLINE inline __attribute__((always_inline))
 #define SDC_LAMBDA __attribute__((always_inline))
 #define SDC_UNROLL _Pragma("GCC unroll 32")
+#define SDC_UNROLL_TWICE _Pragma("GCC unroll 2")
+#define SDC_ROLLED _Pragma("GCC unroll 1")
 
 namespace sdc {
 

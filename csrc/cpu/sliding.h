@@ -5,7 +5,7 @@
 // Taps that fall on padding are skipped.
 #pragma once
 
-#include "prefetch.h"
+#include "maps.h"
 
 namespace sdc {
 
@@ -18,7 +18,6 @@ struct Slide {
   Index kernel_block, kernel_plane, kernel_row;
   float* bias;  // A vector for each block: the start of each result, or the sum of the output gradient.
   Index bias_block;
-  Prefetch* prefetch;
 };
 
 namespace sliding {
@@ -38,7 +37,7 @@ constexpr int kTapBits = 24;
 
 // Up to `Pixels` results, and their passes. Every row of results has the same strips.
 struct Strip {
-  Index result, pixels, first_pass, end_pass;
+  Index source, result, pixels, first_pass, end_pass;
 };
 
 struct Strips {
@@ -64,7 +63,8 @@ struct Strips {
                             plane * s.kernel_plane + across.tap[tap] * kLanes, present});
         }
       }
-      strips.push_back({(across.out[x] - s.result.rect.cols.begin) * s.result.pixel, pixels, first_pass,
+      strips.push_back({(across.source(x, across.taps / 2) - bounds.begin) * s.source.pixel,
+                        (across.out[x] - s.result.rect.cols.begin) * s.result.pixel, pixels, first_pass,
                         static_cast<Index>(passes.size())});
     }
   }
@@ -89,24 +89,10 @@ struct Window {
     const auto has = [&](int bit) SDC_LAMBDA { return __builtin_expect((Known ? Known : present) >> bit & 1, 1); };
     if (!Known) opaque(present);
     Vec held[Taps] = {};
-    if constexpr (!Gradient && !(Known && Stride == 1)) {
+    if constexpr (!Gradient) {
       SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel += kernel_step, opaque(kernel)) {
         if (t == 0 || has(kTapBits + t)) held[t] = load(kernel);
       }
-    }
-    if constexpr (!Gradient && Known && Stride == 1) {
-      Vec window[kSources];
-      SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel += kernel_step, opaque(kernel)) {
-        const Vec tap = load(kernel);
-        SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
-          if (t == 0 || i == Pixels - 1) {
-            if (has(i + t)) window[i + t] = load(source);
-            source += source_step, opaque(source);
-          }
-          if (has(i + t)) results[i] += tap * window[i + t];
-        }
-      }
-      return;
     }
     SDC_UNROLL for (int s = 0; s < kSources; ++s, source += source_step, opaque(source)) {
       if (!has(s)) continue;
@@ -136,6 +122,8 @@ struct Window {
     const Index source_step = s.source.pixel * (Stride ? 1 : s.across.stride);
     const Index source_row = s.source.row * s.down.dilation, result_step = s.result.pixel * s.across.out.step;
     const Index kernel_step = s.across.tap.step * kLanes, kernel_row = s.down.tap.step * s.kernel_row;
+    // The phases of a strided input gradient interleave, and each prefetches another part of their strip.
+    const Index skew = s.across.out.first % s.across.out.step * (Pixels - 1) * s.result.pixel;
     for (Index y = 0; y < s.down.count; ++y) {
       const Span live = s.down.taps_within(y, s.source.rect.rows);
       const Index rows = live.size();
@@ -144,9 +132,15 @@ struct Window {
         float* result = s.result.at(s.down.out[y], s.result.rect.cols.begin) + strip.result;
         float* kernels = s.kernels + s.down.tap[live.begin] * s.kernel_row;
         float* bias = s.bias;
+        const float* next_source = source + rows * source_row + strip.source;
+        const float* next_result = result + s.result.row * s.down.out.step + skew;
         const Pass* const end = passes + (rows ? strip.end_pass : strip.first_pass);
         for (Index b = 0; b < s.blocks; ++b) {
-          s.prefetch->advance();
+          // Maps that are used in place come from memory: fetch the strip one row below.
+          if (s.source.block == kLanes) {
+            SDC_UNROLL for (int i = 0; i < kStep; ++i) prefetch_share<Pixels * kStep>(next_source + i * source_row, b);
+          }
+          if (s.result.block == kLanes) prefetch_share<Pixels>(next_result, b);
           Vec results[Pixels] = {};
           const auto for_each_result = [&](auto f) SDC_LAMBDA {
             float* at = result;
@@ -201,13 +195,17 @@ void slide(const Slide& s) {
   using sliding::Window;
   const Index stride = s.across.stride;
   // Seven pixels divide the maps of ImageNet models; eight keep both multipliers busy.
-  with_constant<7, 8>(ceil_div(s.across.count, 7) == ceil_div(s.across.count, 8) ? 7 : 8, [&](auto pixels) {
-    if (stride > 2 || (s.across.dilation > 1 && s.across.taps > 1)) return Window<Gradient, pixels(), 1, 0>::run(s);
-    with_constant<1, 2, 3, 4, 5, 7>(sliding::taps_held(s.across.taps), [&](auto taps) {
-      if (stride == 1) return Window<Gradient, decltype(pixels)::value, taps(), 1>::run(s);
-      Window<Gradient, decltype(pixels)::value, taps(), 2>::run(s);
-    });
-  });
+  with_constant<4, 7, 8>(s.across.count <= 4                                          ? 4
+                         : ceil_div(s.across.count, 7) == ceil_div(s.across.count, 8) ? 7
+                                                                                      : 8,
+                         [&](auto pixels) {
+                           if (stride > 2 || (s.across.dilation > 1 && s.across.taps > 1))
+                             return Window<Gradient, pixels(), 1, 0>::run(s);
+                           with_constant<1, 2, 3, 4, 5, 7>(sliding::taps_held(s.across.taps), [&](auto taps) {
+                             if (stride == 1) return Window<Gradient, decltype(pixels)::value, taps(), 1>::run(s);
+                             Window<Gradient, decltype(pixels)::value, taps(), 2>::run(s);
+                           });
+                         });
 }
 
 }  // namespace sdc

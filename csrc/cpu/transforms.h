@@ -15,11 +15,10 @@ template <int N>
 struct Points {
   static constexpr int kPairs = N / 2 - 1;
 
-  // Exact in float32, and close to 1 on both sides: 5/8 and 3/2 leave a third of the error of the usual 1 and 2.
-  static constexpr double point(int pair) {
-    if (N == 6) return pair == 0 ? 0.625 : 1.5;
-    return pair == 0 ? 1 : pair == 1 ? 0.5 : 2;
-  }
+  // Of all sixteenths, which are exact in float32, these amplify rounding errors least. A third pair would allow
+  // 7x7 kernels, but its errors come too close to the tolerance.
+  static_assert(kPairs == 2);
+  static constexpr double point(int pair) { return pair == 0 ? 11.0 / 16 : 23.0 / 16; }
 
   struct Tables {
     float power[kPairs][N] = {};
@@ -109,13 +108,13 @@ template <class Transform, class Get, class Put>
 SDC_INLINE void transform(Get get, Put put) {
   constexpr int kIn = Transform::kIn, kOut = Transform::kOut;
   Vec half[kOut][kIn];
-  _Pragma("GCC unroll 1") for (int row = 0; row < kIn; ++row) {
+  SDC_ROLLED for (int row = 0; row < kIn; ++row) {
     Vec in[kIn], out[kOut];
     SDC_UNROLL for (int col = 0; col < kIn; ++col) in[col] = get(row, col);
     Transform::apply(in, out);
     SDC_UNROLL for (int col = 0; col < kOut; ++col) half[col][row] = out[col];
   }
-  _Pragma("GCC unroll 1") for (int col = 0; col < kOut; ++col) {
+  SDC_ROLLED for (int col = 0; col < kOut; ++col) {
     Vec out[kOut];
     Transform::apply(half[col], out);
     SDC_UNROLL for (int row = 0; row < kOut; ++row) put(row, col, out[row]);

@@ -21,10 +21,12 @@ class Winograd {
     const Index point_stride = spread(d.depth * kPanel), panel_floats = checked_size({kPoints, point_stride});
     const Index rows = ceil_div(d.result.height, M), cols = ceil_div(d.result.width, M);
     const Index tile_floats = kPoints * d.depth;
-    Grid grid(p.batch, rows, cols, std::max(TUNE("WT", kLeastTiles), TUNE("WS", kSourceFloats) / tile_floats), 2);
-    const bool share_weights = grid.count() > p.threads && p.groups * d.panels() * panel_floats <= TUNE("WW", kSharedFloats);
-    if (!share_weights) grid = Grid(p.batch, rows, cols, std::max(kLeastTiles, TUNE("WP", kPrivateFloats) / tile_floats), 2);
-    const auto pack = [&](Index group, Index panel, float* to) { transform_weights(d, group, panel, to, point_stride); };
+    Grid grid(p.batch, rows, cols, std::max(kLeastTiles, kSourceFloats / tile_floats), 2);
+    const bool share_weights = grid.count() > p.threads && p.groups * d.panels() * panel_floats <= kSharedFloats;
+    if (!share_weights) grid = Grid(p.batch, rows, cols, std::max(kLeastTiles, kPrivateFloats / tile_floats), 2);
+    const auto pack = [&](Index group, Index panel, float* to) {
+      transform_weights(d, group, panel, to, point_stride);
+    };
     const auto task = [&](Index group, const Region& region, Span panels, auto weights) {
       const Index tiles = region.size(), tile_stride = spread(d.depth);
       const Index source_stride = spread(tiles * tile_stride), sum_stride = spread(tiles * kPanel);
@@ -40,8 +42,9 @@ class Winograd {
           const Index depth = columns ? d.live_depth(group, ring(point)) : 0;
           float* to = sums + point * sum_stride;
           if (depth == 0) std::fill_n(to, tiles * kPanel, 0.0f);
-          for (Index step = 0; step < depth; step += TUNE("WD", kDepth)) {
-            const Run run{point * source_stride + step, point * point_stride + step * kPanel, std::min(TUNE("WD", kDepth), depth - step)};
+          for (Index step = 0; step < depth; step += kDepth) {
+            const Run run{point * source_stride + step, point * point_stride + step * kPanel,
+                          std::min(kDepth, depth - step)};
             multiply<false>({source, tile_stride, packed, to, &run, 1, step > 0}, tiles, columns);
           }
         }
@@ -54,8 +57,8 @@ class Winograd {
   // For each point, channels are the rows of the product, sorted filters its columns, and tiles are summed over.
   static void weight_gradient(const Problem& p) {
     const Dense d = plan(p, false);
-    const Grid grid(p.batch, ceil_div(p.down.out, M), ceil_div(p.across.out, M), TUNE("WGT", kGradientTiles), 2);
-    for_each_gradient_block(d, grid, TUNE("WGS", kGradientSide), [&](const GradientBlock& block, Span regions, float* kernels) {
+    const Grid grid(p.batch, ceil_div(p.down.out, M), ceil_div(p.across.out, M), kGradientTiles, 2);
+    for_each_gradient_block(d, grid, kGradientSide, [&](const GradientBlock& block, Span regions, float* kernels) {
       const Index channels = block.channels.size(), tile_stride = spread(channels), point_stride = block.tap_stride();
       const Span slots = block.slots() & Span{0, d.order(block.group).live(0)};
       const Index panels = ceil_div(slots.size(), kPanel);
@@ -97,12 +100,12 @@ class Winograd {
   static constexpr int N = M + K - 1, kPoints = N * N;
   using P = Points<N>;
 
-  static constexpr Index kSourceFloats = 48 << 10;   // A region's transformed source: under half of a small L2 cache.
-  static constexpr Index kLeastTiles = 48;           // Fewer would not repay fetching each panel from the L3 cache.
-  static constexpr Index kSharedFloats = 3 << 20;    // Larger transformed weights would come from memory each time,
-  static constexpr Index kPrivateFloats = 5 << 19;   // so they are made afresh for regions of this size.
-  static constexpr Index kGradientTiles = 64;        // Repays reading and writing each sum of the weight gradient.
-  static constexpr Index kGradientSide = 128;        // Repays transforming both operands for each block of it.
+  static constexpr Index kSourceFloats = 48 << 10;  // A region's transformed source: under half of a small L2 cache.
+  static constexpr Index kLeastTiles = 48;          // Fewer would not repay fetching each panel from the L3 cache.
+  static constexpr Index kSharedFloats = 3 << 20;   // Larger transformed weights would come from memory each time,
+  static constexpr Index kPrivateFloats = 5 << 19;  // so they are made afresh for regions of this size.
+  static constexpr Index kGradientTiles = 64;       // Repays reading and writing each sum of the weight gradient.
+  static constexpr Index kGradientSide = 128;       // Repays transforming both operands for each block of it.
 
   static constexpr Index ring(int point) {
     const int row = point / N, col = point % N;
@@ -130,7 +133,8 @@ class Winograd {
 
   // Transforms `blocks` blocks of the square at (y, x), reading zeros outside the maps.
   template <class Transform>
-  static SDC_INLINE void transform_square(const Maps& maps, Index y, Index x, Index blocks, float* to, Index point_stride) {
+  static SDC_INLINE void transform_square(const Maps& maps, Index y, Index x, Index blocks, float* to,
+                                          Index point_stride) {
     constexpr int kSize = Transform::kIn;
     const Index row_stride = maps.row, pixel = maps.pixel, block = maps.block;
     const Span rows = reach(y, 1, kSize, maps.rect.rows), cols = reach(x, 1, kSize, maps.rect.cols);
@@ -138,7 +142,11 @@ class Winograd {
     const auto put = [&](int row, int col, Vec v) SDC_LAMBDA { store(to + (row * N + col) * point_stride, v); };
     if (rows.size() == kSize && cols.size() == kSize) {
       for (Index b = 0; b < blocks; ++b, from += block, to += kLanes) {
-        transform<Transform>([&](int row, int col) SDC_LAMBDA { return load(from + row * row_stride + col * pixel); }, put);
+        if (kSize == N && pixel > kLineFloats) {  // Channels-last: fetch what the next tile adds.
+          SDC_UNROLL for (int row = 0; row < N; ++row) prefetch_share<M>(maps.at(y + row, x + N), b);
+        }
+        transform<Transform>([&](int row, int col) SDC_LAMBDA { return load(from + row * row_stride + col * pixel); },
+                             put);
       }
       return;
     }
@@ -216,12 +224,14 @@ class Winograd {
           maps = Maps::by_pixel(staged + (image - region.images.begin) * rect.area() * pixel, rect, pixel);
           if (i % held == 0) {
             load_maps(d.p.y, image, filters.part({i * kPanel, (i + held) * kPanel}), maps);
-            d.drop_filters(group, image, Span{slots.begin + i * kPanel, slots.begin + (i + held) * kPanel} & slots, maps);
+            d.drop_filters(group, image, Span{slots.begin + i * kPanel, slots.begin + (i + held) * kPanel} & slots,
+                           maps);
           }
           maps = maps.shifted(i % held * kPanel);
         }
         for_each_tile(region, image, [&](Index tile, Index y, Index x) SDC_LAMBDA {
-          transform_square<typename P::template Evaluate<M, false>>(maps, y, x, panel.blocks(), to + tile * kPanel, point_stride);
+          transform_square<typename P::template Evaluate<M, false>>(maps, y, x, panel.blocks(), to + tile * kPanel,
+                                                                    point_stride);
         });
       }
       use(i);
@@ -254,7 +264,8 @@ class Winograd {
       const Index i = panel - panels_.begin, first = i - i % held_;
       const Channels channels = channels_.part({i * kPanel, (i + 1) * kPanel});
       for (Index image = region_.images.begin; image < region_.images.end; ++image) {
-        const Maps held = Maps::by_pixel(staged_ + (direct_ ? 0 : image - region_.images.begin) * rect_.area() * pixel_, rect_, pixel_);
+        const Maps held = Maps::by_pixel(staged_ + (direct_ ? 0 : image - region_.images.begin) * rect_.area() * pixel_,
+                                         rect_, pixel_);
         const Maps maps = direct_ ? in_place(d_.result, image, channels) : held.shifted(i % held_ * kPanel);
         const float* bias = bias_ + i * kPanel;
         for_each_tile(region_, image, [&](Index tile, Index y, Index x) SDC_LAMBDA {
