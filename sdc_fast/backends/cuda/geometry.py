@@ -85,7 +85,7 @@ def view(problem: Problem, which: Pass) -> View:
     source, target = (problem.in_size, problem.out_size)[::order]
     sources, targets = (problem.group_channels, problem.group_filters)[::order]
     settings = zip(source, target, problem.kernel_size, problem.stride, problem.padding, problem.dilation, strict=True)
-    rows, columns = (Axis(*values, transposed) for values in settings)
+    rows, columns = (Axis._make((*values, transposed)) for values in settings)
     batch = 1 << max(0, problem.batch - 1).bit_length()
     return View(rows, columns, problem.groups, sources, targets, batch, problem.dtype.itemsize, problem.channels_last)
 
