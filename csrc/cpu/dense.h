@@ -54,11 +54,13 @@ class Dense {
   void load_panel(Index group, Index panel, Span steps, float* to, Index tap_stride) const {
     const Channels columns = results(group).part({panel * kPanel, (panel + 1) * kPanel});
     if (transposed) {
-      // One filter is one image here, and its input channels fill the lanes.
-      const View kernels{p.w.data, p.w.dtype, 1, p.taps(), p.w.channel, p.w.row, 0, p.w.pixel};
-      for (Index slot = steps.begin; slot < steps.end; ++slot) {
-        load_maps(kernels, filters(group)[slot], {panel * kPanel, columns.count},
-                  {to + (slot - steps.begin) * kPanel, kernels.bounds(), 0, tap_stride, kLanes});
+      // Here the filters are the rows, and the input channels fill the lanes. Adjacent filters go in one copy.
+      const View kernels{p.w.data, p.w.dtype, p.filters(), p.taps(), 0, p.w.row, p.w.channel, p.w.pixel};
+      const Channels sorted = filters(group);
+      for (Index slot = steps.begin, count; slot < steps.end; slot += count) {
+        for (count = 1; slot + count < steps.end && sorted[slot + count] == sorted[slot] + count;) ++count;
+        load_maps(kernels, 0, {panel * kPanel, columns.count},
+                  panel_maps({sorted[slot], sorted[slot] + count}, to + (slot - steps.begin) * kPanel, tap_stride));
       }
     } else {
       load_maps(p.w, 0, columns, panel_maps(steps, to, tap_stride));

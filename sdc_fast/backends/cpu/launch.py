@@ -31,6 +31,10 @@ def entry_point() -> Callable[..., None]:
     return importlib.import_module(f"sdc_fast.backends.cpu._{instruction_set()}").run
 
 
+def thread_count(work: int) -> int:
+    return min(torch.get_num_threads(), 1 + work // _WORK_PER_THREAD)
+
+
 def evenly_spaced(w: Tensor) -> Tensor:
     """Return the weight with all the taps of a kernel one stride apart, as both usual layouts have them."""
     return w if w.stride(2) == w.stride(3) * w.shape[3] else w.clone(memory_format=torch.contiguous_format)
@@ -50,10 +54,10 @@ def run(
     dbias: Tensor | None = None,
 ) -> None:
     """Write the output to ``y`` or, given ``dx`` or ``dw``, the gradients for the output gradient ``y``."""
-    header, useful_threads = _header(problem, algorithm)
+    header, work = _header(problem, algorithm)
     entry_point()(
         *header,
-        min(torch.get_num_threads(), useful_threads),
+        thread_count(work),
         radius.data_ptr(),
         0 if scale is None else scale.data_ptr(),
         x.data_ptr(),
@@ -77,4 +81,4 @@ def _header(problem: Problem, algorithm: str) -> tuple[tuple[int, ...], int]:
     # Moving an output or a weight counts as 16 multiplications.
     outputs, taps = p.batch * p.out_size[0] * p.out_size[1], p.group_channels * p.kernel_size[0] * p.kernel_size[1]
     work = p.out_channels * (outputs + 16) * (taps + 16)
-    return (*kinds, p.batch, p.groups, p.group_channels, p.group_filters, *down, *across), 1 + work // _WORK_PER_THREAD
+    return (*kinds, p.batch, p.groups, p.group_channels, p.group_filters, *down, *across), work

@@ -1,24 +1,98 @@
-"""The fixed rule: which algorithm takes a pass, and whether it beats torch's own convolution."""
+"""The fixed rule: which algorithm takes a problem, and whether it beats torch's own convolution.
+
+Each way of running a training step has a cost that is linear in a few counts of vector operations. The prices are
+nanoseconds on two Zen 3 cores, fitted by non-negative least squares, on relative error, to the times from
+``python -m benchmarks.sweep --seed 0 --count 300 --variants``. Only their ratios matter.
+"""
 
 import functools
+import math
 
 import torch
 
+from sdc_fast.backends import aten
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
 from sdc_fast.backends.protocol import Pass
 from sdc_fast.problem import Problem
 
+PRICES = {
+    "direct": {"product": 0.055, "run": 0.069, "move": 7.1, "weight": 3.4, "pixel": 2.0, "group": 3100, "call": 41e3},
+    "winograd": {"product": 2.8, "move": 170, "weight": 63, "call": 46e3},
+    "depthwise": {"product": 0.19, "move": 3.6, "weight": 21, "scatter": 4.9, "row": 6.4, "call": 42e3},
+    "masked": {"product": 0.089, "run": 0.7, "move": 3.4, "weight": 14, "call": 200e3},  # On channels-last maps.
+}
+# The estimates are rough, and `masked` is never far from the baseline: a doubtful case needs this lead.
+LEAD = 1.4
+# Winograd's 6x6 points give a tile of this side for each kernel size.
+TILE_SIDES = {(3, 3): 4, (5, 5): 2}
+
+
+def counts(problem: Problem) -> dict[str, dict[str, float]]:
+    """Count the work of each algorithm that can take the problem, and of torch's convolution."""
+    p, lanes = problem, LANES[instruction_set()]
+
+    def vectors(count: int) -> int:
+        return math.ceil(count / lanes)
+
+    channels, filters, taps = p.group_channels, p.group_filters, math.prod(p.kernel_size)
+    inputs, outputs = p.batch * math.prod(p.in_size), p.batch * math.prod(p.out_size)
+    # Two passes have filters in the lanes, and the input gradient has channels there.
+    products = p.groups * (2 * channels * vectors(filters) + filters * vectors(channels))
+    dense = {
+        "product": outputs * taps * products,
+        "run": outputs * taps * p.groups * (vectors(channels) + vectors(filters)),
+        "move": p.groups * (inputs * vectors(channels) + outputs * vectors(filters)),
+        "weight": taps * products,
+        "call": 1,
+    }
+    found = {"direct": dense | {"pixel": p.groups * (inputs + outputs), "group": p.groups}}
+    side = TILE_SIDES.get(p.kernel_size)
+    # Per-sample radii add a second pass to Winograd's result, which a narrower dtype would round twice.
+    if side and p.stride == p.dilation == (1, 1) and (p.per != "sample" or p.dtype == torch.float32):
+        tiles = p.batch * math.ceil(p.out_size[0] / side) * math.ceil(p.out_size[1] / side)
+        transforms = tiles * p.groups * (vectors(channels) + vectors(filters))
+        found["winograd"] = {"product": tiles * products, "move": transforms, "weight": products, "call": 1}
+    across = {
+        "product": vectors(p.groups) * outputs * taps * channels * filters,
+        "move": vectors(p.groups) * (inputs * channels + outputs * filters),
+        "weight": vectors(p.groups) * taps * channels * filters,
+        "call": 1,
+    }
+    if p.groups > 1 and min(channels, filters) < 2 * lanes:
+        scattered = p.channels_last and (channels * filters > 1 or p.groups < lanes)
+        rows = vectors(p.groups) * p.batch * p.out_size[0] * p.kernel_size[0] * channels * filters
+        found["depthwise"] = across | {"scatter": across["move"] * scattered, "row": rows}
+    share = vectors(p.groups) / p.groups if channels == 1 else 1  # oneDNN too puts depthwise groups in the lanes.
+    found["masked"] = {kind: count * share for kind, count in dense.items()} | {"call": 1}
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def costs(problem: Problem) -> dict[str, float]:
+    return {
+        name: sum(PRICES[name][kind] * count for kind, count in work.items()) for name, work in counts(problem).items()
+    }
+
 
 @functools.lru_cache(maxsize=3072)
 def variants(problem: Problem, which: Pass) -> tuple[str, ...]:
-    p = problem
-    winograd = p.kernel_size in ((3, 3), (5, 5)) and p.stride == p.dilation == (1, 1)
-    winograd &= p.per != "sample" or p.dtype == torch.float32
-    dense = ("winograd", "direct") if winograd else ("direct",)
-    if p.groups > 1 and min(p.group_channels, p.group_filters) < 2 * LANES[instruction_set()]:
-        return ("depthwise", *dense)
-    return dense
+    estimates = costs(problem)
+    return tuple(sorted(estimates.keys() - {"masked"}, key=lambda name: (estimates[name], name)))
 
 
 def pays(problem: Problem, which: Pass) -> bool:
-    return True
+    best, estimates = variants(problem, which)[0], costs(problem)
+    if problem.dtype != torch.float32 and aten.uses_onednn(problem.dtype):
+        return best == "depthwise"  # oneDNN has instructions for dense products in this dtype, and we use float32.
+    # oneDNN keeps up only on channels-last maps, which it need not reorder, and where our lanes are poorly filled.
+    if problem.per == "sample" or not problem.channels_last or _fills_lanes(problem):
+        return True
+    return LEAD * estimates[best] < estimates["masked"]
+
+
+def _fills_lanes(problem: Problem) -> bool:
+    lanes = LANES[instruction_set()]
+    if problem.group_channels == 1:
+        return problem.groups >= lanes
+    widths = (problem.group_channels, problem.group_filters)
+    return all(width >= 2 * lanes and width >= 0.85 * lanes * math.ceil(width / lanes) for width in widths)

@@ -21,7 +21,6 @@ BUILDS = {
     "sanitized": (["g++", "-Og", "-DSDC_LANES=8", *SANITIZE, *COUNT], []),
     "sanitized-avx2": (["g++", "-Og", *AVX2, *SANITIZE], []),
     "sanitized-16-lanes": (["g++", "-Og", "-DSDC_LANES=16", *SANITIZE], []),
-    "16-lanes": (["g++", "-Og", "-DSDC_LANES=16"], []),
     "clang": (["clang++", "-O2", *AVX2], []),
     "arm": (["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
 }

@@ -1,0 +1,34 @@
+"""Cases that between them reach each path of the kernels."""
+
+import torch
+
+from tests.harness import Case
+
+LAST = {"layout": "channels_last", "weight_layout": "channels_last"}
+DENSE = Case(channels=19, filters=37, size=(9, 14), scale=True)
+DEPTHWISE = Case(channels=35, filters=35, groups=35, size=(9, 21), scale=True)
+
+CASES = [
+    DENSE,
+    DENSE.but(channels=32, filters=48, radius=1, **LAST),  # Used in place.
+    DENSE.but(channels=48, filters=40, radius=0.9, **LAST),  # Sorted, number by number.
+    DENSE.but(kernel=5, padding=(0, 6), gradient_layout="expanded"),
+    DENSE.but(kernel=(2, 4), stride=(3, 2), dilation=(2, 3), layout="strided"),
+    DENSE.but(channels=38, filters=18, groups=2, per="connection"),
+    DENSE.but(batch=3, per="sample", **LAST),
+    DENSE.but(kernel=5, padding=2, size=5, per="sample"),
+    DENSE.but(dtype=torch.bfloat16, stride=2),
+    DENSE.but(dtype=torch.float16, **LAST),
+    DENSE.but(batch=1, channels=300, filters=5, size=3),  # Sums of several runs.
+    DENSE.but(batch=1, channels=5, filters=300, size=3),
+    DENSE.but(batch=5, channels=2, filters=3, size=(40, 70)),  # Many regions, and split sums.
+    DENSE.but(radius=-1),
+    DEPTHWISE,
+    DEPTHWISE.but(**LAST),
+    DEPTHWISE.but(stride=2, size=(10, 28), kernel=5, padding=2, **LAST),
+    DEPTHWISE.but(kernel=7, padding=3, size=7, dtype=torch.bfloat16),
+    DEPTHWISE.but(kernel=13, padding=6, size=(5, 17), dtype=torch.float16, **LAST),
+    DEPTHWISE.but(kernel=(4, 2), stride=3, dilation=2, per="sample"),
+    DEPTHWISE.but(channels=27, filters=18, groups=9, per="connection"),
+    DEPTHWISE.but(batch=1, channels=3, filters=3, groups=3, size=(40, 700)),  # Regions narrower than a row.
+]

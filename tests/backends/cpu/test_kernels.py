@@ -1,0 +1,60 @@
+"""What is particular to the CPU kernels: Winograd's rounding, conversions, and running out of memory."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import sdc_fast
+from tests import harness
+from tests.harness import Case
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+@pytest.mark.parametrize("mean", [0.0, 1000.0])
+@pytest.mark.parametrize(
+    "case",
+    [Case(batch=1, channels=2048, filters=16, size=6), Case(batch=64, channels=2, filters=8, size=96)],
+    ids=["many channels", "many pixels"],
+)
+def test_long_sums_and_large_means_stay_within_tolerance(case, mean, kernel):
+    assert "winograd" in harness.check_variants("cpu", case.but(kernel=kernel, padding=kernel // 2, mean=mean))
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_equal_terms_whose_errors_do_not_cancel_stay_within_tolerance(groups):
+    case = Case(batch=16, channels=8, filters=8, groups=groups, size=160, radius=1)
+    x, w, radius, bias, scale, dy = harness.operands(case)
+    tensors = harness.Operands(x.fill_(0.1), w, radius, bias, scale, dy.fill_(0.3))
+    harness.assert_results(case, harness.run("cpu", case, tensors), harness.expected(case, tensors))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 1, 256, 256), (1, 65536, 1, 1), (1, 1, 65536, 1)], ids=str)
+@pytest.mark.parametrize("factor", [1.0, 0.37, 1.5])
+def test_every_half_precision_number_is_read_and_rounded_as_torch_does(dtype, shape, factor):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(shape)
+    channels = shape[1]
+    w, radius = torch.ones(channels, 1, 1, 1, dtype=dtype), torch.zeros(channels, dtype=torch.long)
+    y = sdc_fast.conv2d(x, w, radius, groups=channels, ring_scale=torch.tensor([factor]), backend="cpu")
+    torch.testing.assert_close(y, (x.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+def test_a_failed_allocation_is_an_exception_and_later_calls_work():
+    program = """
+import resource, torch, sdc_fast
+x, w, radius = torch.ones(1, 4096, 1, 1).expand(2, 4096, 900, 900), torch.ones(2, 4096, 2, 2), torch.ones(2).long()
+small = lambda: sdc_fast.conv2d(x[..., :2, :2], w, radius, backend="cpu").unique().item()
+small()
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
+try:
+    sdc_fast.conv2d(x, w, radius, dilation=890, backend="cpu")
+except MemoryError as error:
+    print(error)
+print(small())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["the cpu backend could not allocate its scratch memory", "16384.0"], done.stderr
