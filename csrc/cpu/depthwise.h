@@ -21,7 +21,7 @@ class Depthwise {
         filter_floats_(checked_size({p.group_channels, kernel_floats_}) + kLanes),
         block_floats_(checked_size({p.group_filters, filter_floats_})),
         in_place_(p.group_channels * p.group_filters == 1 && usable_in_place(p.x, {0, kLanes, order_.filters()}) &&
-                  p.taps() <= kInPlaceTaps),
+                  p.taps() <= most_taps_in_place(p.x)),
         chunks_(cut_chunks()),
         grid_(cut_regions()) {}
 
@@ -96,7 +96,6 @@ class Depthwise {
   static constexpr Index kInPlaceFloats = 1 << 20;  // Unstaged, long streams matter more, and the L3 cache will do.
   static constexpr Index kTasksPerThread = 4;       // Evens out skipping; each adds a set of sums.
   static constexpr Index kRegionPixels = 4096;      // Bounds the length of a running sum.
-  static constexpr Index kInPlaceTaps = 64;         // Larger kernels reread their source often enough to repay a copy.
 
   // One tensor's channels for a chunk of blocks, a plane for each channel of the groups: in place, or staged.
   class Operand {
@@ -106,7 +105,7 @@ class Depthwise {
           channels_(layer.lanes(blocks, planes, 0)),
           planes_(planes),
           rect_(rect & view.bounds()),
-          direct_(usable_in_place(view, channels_) && layer.p.taps() <= kInPlaceTaps),
+          direct_(usable_in_place(view, channels_) && layer.p.taps() <= most_taps_in_place(view)),
           block_(spread(rect_.area() * kLanes)),
           plane(checked_size({blocks.size(), block_})),
           staged_({!direct_, planes, plane}) {}
@@ -139,6 +138,11 @@ class Depthwise {
     const Scratch staged_;
   };
 
+  // Larger kernels reread their source often enough to repay a copy, the sooner if pixels crowd into few cache sets.
+  static Index most_taps_in_place(const View& view) {
+    return view.pixel % 128 ? 11 * 11 : view.pixel % 256 ? 7 * 7 : 5 * 5;
+  }
+
   static Order sort_groups(const Problem& p) {
     std::vector<int> radii(p.groups, -1);
     for (Index filter = 0; filter < p.filters(); ++filter) {
@@ -161,8 +165,8 @@ class Depthwise {
     if (!p.x.interleaved()) {
       size = std::min(size, kSmallFloats / (kLanes * planes * p.down.in * p.across.in));
     } else if (!in_place_) {
-      size = std::min(size,
-                      kRegionFloats / 2 / (kLanes * planes * std::min(p.down.in, 4 * p.down.halo() + 1) * p.across.in));
+      size =
+          std::min(size, kRegionFloats / (kLanes * planes * std::min(p.down.in, 2 * p.down.halo() + 1) * p.across.in));
     }
     // A last block that is not full cannot be used in place, so it is a chunk of its own.
     const Index whole = p.groups / kLanes, unit = p.x.interleaved() ? kLineFloats / kLanes : 1;

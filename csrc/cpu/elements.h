@@ -47,30 +47,42 @@ SDC_INLINE Simd<float, N> read(const T* from) {
   }
 }
 
+// Writing takes two steps, so that a whole vector can be rounded before it is split. This one leaves a bfloat16 in
+// the low half of each lane, and other types as they are.
+template <class T, int N>
+SDC_INLINE Simd<float, N> rounded(Simd<float, N> value) {
+  if constexpr (!std::is_same_v<T, Bfloat16>) return value;
+  using Bits = Simd<std::uint32_t, N>;
+  const Bits bits = bits_as<Bits>(value);
+  return bits_as<Simd<float, N>>(value != value ? Bits{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
 template <int N, class T>
-SDC_INLINE void write(T* to, Simd<float, N> value) {
+SDC_INLINE void write_rounded(T* to, Simd<float, N> value) {
   using Bits = Simd<std::uint32_t, N>;
   if constexpr (std::is_same_v<T, float>) {
     store(to, value);
   } else {
-    const Bits bits = bits_as<Bits>(value);
-    Bits narrow;
-    if constexpr (std::is_same_v<T, Bfloat16>) {
-      narrow = value != value ? Bits{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    } else {
 #if defined(__AVX2__)
-      if constexpr (N == 4) return store(to, _mm_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)[0]);
-      if constexpr (N == 8) return store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+    constexpr bool half = std::is_same_v<T, Float16>;
+    if constexpr (N == 4) {
+      const __m128i bits = (__m128i)value;
+      return store(to, (half ? _mm_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT) : _mm_packus_epi32(bits, bits))[0]);
+    } else if constexpr (N == 8) {
+      const __m128i low = _mm256_castsi256_si128((__m256i)value), high = _mm256_extracti128_si256((__m256i)value, 1);
+      return store(to, half ? _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT) : _mm_packus_epi32(low, high));
+    }
 #endif
-      const Bits magnitude = bits & 0x7fffffff;
+    Bits bits = bits_as<Bits>(value);
+    if constexpr (std::is_same_v<T, Float16>) {
+      const Bits magnitude = bits & 0x7fffffff, sign = bits >> 16 & 0x8000;
       const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
       // Adding 0.5 makes the hardware round to multiples of 2^-24, float16's subnormal step.
       const Bits subnormal = bits_as<Bits>(bits_as<Simd<float, N>>(magnitude) + 0.5f) - 0x3f000000;
       const Bits beyond = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
-      narrow = magnitude >= (143u << 23) ? beyond : magnitude < (113u << 23) ? subnormal : normal;
-      narrow |= bits >> 16 & 0x8000;
+      bits = sign | (magnitude >= (143u << 23) ? beyond : magnitude < (113u << 23) ? subnormal : normal);
     }
-    store(to, __builtin_convertvector(narrow, Simd<std::uint16_t, N>));
+    store(to, __builtin_convertvector(bits, Simd<std::uint16_t, N>));
   }
 }
 

@@ -97,6 +97,8 @@ SDC_INLINE void prefetch_share(const float* pixels, Index block) {
 
 namespace copying {
 
+constexpr Index kPixelsAhead = 16;  // Enough lines in flight to cover the latency of memory.
+
 enum class Mode { kLoad, kStore, kAdd };
 
 // One copy, in the tensor's strides and the buffer's.
@@ -108,8 +110,14 @@ struct Copy {
   Index rows, cols, channel, row, pixel, buffer_row, buffer_pixel, block;
 
   template <int N>
+  static SDC_INLINE Simd<float, N> take(const float* lanes) {
+    return rounded<T, N>(load<Simd<float, N>>(lanes));
+  }
+
+  // Writes what `take` returned. Only float32, which that leaves alone, is ever added to.
+  template <int N>
   static SDC_INLINE void put(T* to, Simd<float, N> value) {
-    write<N>(to, mode == Mode::kAdd ? value + read<N>(to) : value);
+    write_rounded<N>(to, mode == Mode::kAdd ? value + read<N>(to) : value);
   }
 
   // Up to a block of one pixel, element by element.
@@ -120,7 +128,7 @@ struct Copy {
       if constexpr (mode == Mode::kLoad) {
         lanes[lane] = read<1>(elements + offset(lane))[0];
       } else {
-        put<1>(elements + offset(lane), Simd<float, 1>{lanes[lane]});
+        put<1>(elements + offset(lane), take<1>(lanes + lane));
       }
     }
   }
@@ -135,13 +143,16 @@ struct Copy {
   void vectors() const {
     const Copy c = *this;  // A local copy cannot alias the stores.
     const Index whole = c.channels.count / kLanes, rest = c.channels.count % kLanes;
+    const Index strided = 2 * c.channels.count <= c.pixel ? c.channels.count : 0;
     c.for_each_pixel([&](T* elements, float* lanes) SDC_LAMBDA {
       elements += c.channels.first;
+      // The hardware does not follow a few lines out of each pixel.
+      for (Index i = 0; i < strided; i += kLineFloats) __builtin_prefetch(elements + kPixelsAhead * c.pixel + i);
       for (Index b = 0; b < whole; ++b, elements += kLanes, lanes += c.block) {
         if constexpr (mode == Mode::kLoad) {
           store(lanes, read<kLanes>(elements));
         } else {
-          put<kLanes>(elements, load(lanes));
+          put<kLanes>(elements, take<kLanes>(lanes));
         }
       }
       if (rest) move_lanes(elements, lanes, rest, [](Index lane) { return lane; });
@@ -193,7 +204,7 @@ struct Copy {
           SDC_UNROLL for (int i = 0; i < 4; ++i) store(lanes + i * c.buffer_pixel, v[i]);
         } else {
           SDC_UNROLL for (int i = 0; i < 4; ++i) {
-            v[i] = mode == Mode::kAdd && x + i < next ? Vec{} : load(lanes + i * c.buffer_pixel);
+            v[i] = mode == Mode::kAdd && x + i < next ? Vec{} : take<kLanes>(lanes + i * c.buffer_pixel);
           }
           transpose_quads(v);
           SDC_UNROLL for (int i = 0; i < 4; ++i) {

@@ -28,6 +28,17 @@ SDC_INLINE void opaque(T& value) {
   asm volatile("" : "+r"(value));
 }
 
+// Maps that are used in place come from memory, so each block fetches a part of the strip one row below: its share
+// in address order if the blocks cover most of a pixel, and else its own lines.
+template <int Pixels>
+SDC_INLINE void prefetch(const Maps& maps, Index blocks, const float* strip, Index block) {
+  if (maps.block != kLanes) return;
+  if (4 * blocks * kLanes > 3 * maps.pixel) return prefetch_share<Pixels>(strip, block);
+  if (block * kLanes % kLineFloats) return;
+  strip += block * kLanes;
+  SDC_UNROLL for (int i = 0; i < Pixels; ++i, strip += maps.pixel, opaque(strip)) __builtin_prefetch(strip);
+}
+
 // Some taps of each kernel row, on one plane.
 struct Pass {
   Index source, kernel;
@@ -136,11 +147,10 @@ struct Window {
         const float* next_result = result + s.result.row * s.down.out.step + skew;
         const Pass* const end = passes + (rows ? strip.end_pass : strip.first_pass);
         for (Index b = 0; b < s.blocks; ++b) {
-          // Maps that are used in place come from memory: fetch the strip one row below.
-          if (s.source.block == kLanes) {
-            SDC_UNROLL for (int i = 0; i < kStep; ++i) prefetch_share<Pixels * kStep>(next_source + i * source_row, b);
+          SDC_UNROLL for (int i = 0; i < kStep; ++i) {
+            prefetch<Pixels * kStep>(s.source, s.blocks, next_source + i * source_row, b);
           }
-          if (s.result.block == kLanes) prefetch_share<Pixels>(next_result, b);
+          prefetch<Pixels>(s.result, s.blocks, next_result, b);
           Vec results[Pixels] = {};
           const auto for_each_result = [&](auto f) SDC_LAMBDA {
             float* at = result;
