@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ from sdc_fast.backends.protocol import Pass
 from sdc_fast.backends.stopwatch import Timing
 from sdc_fast.problem import Problem
 
-# No further variant of a pass is begun after this long. Three passes, each overrun by the compilation under way,
-# then fit in a first call of ten seconds.
+# Beyond each backend's favourite, no variant of a pass is begun after this long. That aims at a first step of ten
+# seconds: three passes, each overrun by the compilation under way.
 BUDGET_SECONDS = 2.0
 # Eager times this close count as a tie, which goes to the plan that leaves the device more time for other layers.
 TIE_RATIO = 1.03
@@ -86,8 +87,11 @@ class Contest:
         timings: Timings = {}
         began = perf_counter()
         # In turns, likeliest first, so that the budget cuts off every backend's long shots and no backend's favourite.
-        for rank, plan in sorted(self._entries(which), key=lambda entry: entry[0]):
-            if rank and timings and perf_counter() - began > BUDGET_SECONDS:
+        entries = sorted(self._entries(which), key=lambda entry: entry[0])
+        for plan in self._warm_up([plan for rank, plan in entries if rank == 0], which):
+            self._time(plan, (which,), timings)
+        for plan in (plan for rank, plan in entries if rank):
+            if timings and perf_counter() - began > BUDGET_SECONDS:
                 break
             self._time(plan, (which,), timings)
         if not timings:
@@ -100,6 +104,23 @@ class Contest:
             else:
                 self._lost_a_backend = True
         return timings
+
+    def _warm_up(self, plans: Sequence[Plan], which: Pass) -> list[Plan]:
+        """Run each plan once, and return those that ran.
+
+        A backend that can compile without operands does so in a second thread, while this one compiles the others.
+        Its errors come again when it is run. Nothing is timed until that thread has ended.
+        """
+        ran = []
+        with ThreadPoolExecutor(1) as pool:
+            for name, variant in (plan[which] for plan in plans):
+                if load_kernels := getattr(registry.load(name), "load_kernels", None):
+                    pool.submit(load_kernels, self._problem, which, variant)
+            for plan in plans:
+                with self._dropping_failure(plan, which):
+                    self._run(plan, (which,))
+                    ran.append(plan)
+        return ran
 
     def _play_off(self, for_input: Timings, for_weight: Timings) -> Timings:
         """Time the two gradients together: one backend shares work between them, and may so beat the best mixture."""
@@ -129,13 +150,18 @@ class Contest:
         try:
             yield
         except Exception as error:  # Only its text is kept: its traceback would pin the candidate's tensors.
-            self._out_of_memory |= isinstance(error, torch.OutOfMemoryError)
+            self._out_of_memory |= _is_out_of_memory(error)
             backend, variant = plan[which]
             self._notes.append((which, backend, f"{variant} failed with {type(error).__name__}: {error}"))
 
     def _nothing_ran(self) -> RuntimeError:
         lines = ("no kernel could run this convolution", *(f"{name}: {note}" for _, name, note in self._notes))
         return (torch.OutOfMemoryError if self._out_of_memory else RuntimeError)("\n".join(lines))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """A full card also stops a kernel from loading, which Triton and the driver report as a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower().replace("_", " ")
 
 
 def _of_backend(timings: Timings, which: Pass, name: str) -> Timings:

@@ -54,7 +54,7 @@ def explain(
 ) -> Explanation:
     """Say what `conv2d` runs for each pass of an eager training step with these arguments. Print the result.
 
-    On a GPU this tunes the problem, as its first step would.
+    On a GPU this tunes the problem if no step has done so yet.
 
     Args:
         tuning_rate: On a GPU, time the candidates on radii drawn at this rate, as a layer does, not on ``radius``.
@@ -78,9 +78,9 @@ def explain_problem(name: str, problem: Problem, call: Call) -> Explanation:
     plan = fixed_plan(name, problem)
     if plan is None:
         tuner = cast(Tuner, select(name, problem))
-        forward = tuner.decide(FORWARD, lambda: call)
+        forward = tuner.decide(FORWARD, lambda: call, at_once=True)
         dy = problem.empty(problem.output_shape).fill_(1)
-        backward = tuner.decide(GRADIENTS, lambda: call._replace(dy=dy, needs_bias=call.bias is not None))
+        backward = tuner.decide(GRADIENTS, lambda: call._replace(dy=dy, needs_bias=call.bias is not None), at_once=True)
         decisions = (forward, backward, backward)
     else:
         reason = "the only candidate" if len(names) == 1 else "the rule for the CPU"

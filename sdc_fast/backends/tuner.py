@@ -1,9 +1,11 @@
 """The choice on a GPU: when a contest is held, what it is held on, and how its result is remembered."""
 
+import collections
 import functools
 import hashlib
 import json
 import os
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +22,13 @@ from sdc_fast.rings import sample_radius
 
 FORWARD = (Pass.FORWARD,)
 SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
+# A contest costs seconds and saves microseconds a call, so a model whose images keep changing size must not hold one
+# for each. A layer's first shapes are tuned at once, and a later one when it has come this often.
+PROMPT_SHAPES = 16
+RECURRING_CALLS = 1000
+
+# Contests in several threads, as under DataParallel, would each time the others' work, and store what they found.
+_one_contest = threading.Lock()
 
 
 class Call(NamedTuple):
@@ -45,6 +54,7 @@ class Tuner:
         # Where nothing may be tried, masked is the one backend that needs no compiler.
         self._untried = Plan.of("masked" if "masked" in names else names[0])
         self._decisions: dict[tuple[Passes, tuple[bool, ...]], Decision] = {}
+        self._calls: collections.Counter[Passes] = collections.Counter()
 
     def forward(
         self, problem: Problem, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
@@ -61,14 +71,16 @@ class Tuner:
             plan = _current_plan(self.decide(passes, lambda: Call(x, w, radius, scale, None, dy, needs[2])))
         return plan.backward(problem, dy, x, w, radius, scale, needs)
 
-    def decide(self, passes: Passes, call: Callable[[], Call]) -> Decision:
-        """Return the decision for these passes under torch's present flags, making it if need be."""
+    def decide(self, passes: Passes, call: Callable[[], Call], at_once: bool = False) -> Decision:
+        """Return the decision for these passes under torch's present flags, making it if it is due or ``at_once``."""
         flags = _flags()
         decision = self._decisions.get((passes, flags))
         if decision is not None:
             return decision
         deterministic = flags[0]
-        with torch.cuda.device(self._problem.device), torch.no_grad():
+        if not (deterministic or at_once or self._is_due(passes)):
+            return Decision(self._untried, self._untried, "the rule for a layer with many shapes")
+        with _one_contest, torch.cuda.device(self._problem.device), torch.no_grad():
             key = self._key(passes, flags)
             stored = None if deterministic else _read(key)
             if torch.cuda.is_current_stream_capturing():  # A trial would become part of the graph.
@@ -85,6 +97,13 @@ class Tuner:
                     store.write(key, json.dumps(decision).encode())
         self._decisions[passes, flags] = decision
         return decision
+
+    def _is_due(self, passes: Passes) -> bool:
+        shapes = _prompt_shapes(self._problem._replace(batch=0, in_size=(0, 0), out_size=(0, 0)), tuple(self._names))
+        if len(shapes) < PROMPT_SHAPES:
+            shapes.add(self._problem)
+        self._calls[passes] += 1
+        return self._problem in shapes or self._calls[passes] >= RECURRING_CALLS
 
     def _at_tuning_rate(self, call: Call) -> Call:
         """A scheduled layer's first radii are all full, which says little about the rest of its training."""
@@ -110,6 +129,12 @@ class Tuner:
         timed = problem._asdict() | {"device": torch.cuda.get_device_name(problem.device), "radius_offset": None}
         versions = (torch.__version__, torch.version.cuda, _source_digest())
         return repr(("choice", timed, passes, flags, entrants, versions))
+
+
+@functools.lru_cache(maxsize=1024)
+def _prompt_shapes(layer: Problem, names: tuple[str, ...]) -> set[Problem]:
+    """Return the set, filled by its callers, of a layer's problems that are tuned at their first call."""
+    return set()
 
 
 def _flags() -> tuple[bool, ...]:

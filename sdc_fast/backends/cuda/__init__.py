@@ -52,7 +52,7 @@ def forward(
 ) -> Tensor:
     layout = problem.memory_format
     y = problem.empty(problem.output_shape)
-    (convolve,), _ = _kernels(problem, Pass.FORWARD, variant)
+    (convolve,), _ = load_kernels(problem, Pass.FORWARD, variant)
     bias = None if bias is None else bias.contiguous()
     convolve(_maps(x, layout), w.contiguous(memory_format=layout), radius, scale, bias, y)
     return y
@@ -74,11 +74,11 @@ def backward(
         dy = _maps(dy, layout)
     if needs[0]:
         dx = problem.empty(problem.input_shape)
-        (convolve,), _ = _kernels(problem, Pass.INPUT_GRADIENT, picks[0])
+        (convolve,), _ = load_kernels(problem, Pass.INPUT_GRADIENT, picks[0])
         convolve(dy, w.contiguous(memory_format=layout), radius, scale, None, dx)
     if needs[1]:
         dw = problem.empty(problem.weight_shape)
-        (accumulate, finish), splits = _kernels(problem, Pass.WEIGHT_GRADIENT, picks[1])
+        (accumulate, finish), splits = load_kernels(problem, Pass.WEIGHT_GRADIENT, picks[1])
         partials = torch.empty(splits * plans.partial_floats(problem), dtype=torch.float32, device=problem.device)
         db = torch.empty(problem.out_channels, dtype=problem.dtype, device=problem.device) if needs[2] else None
         accumulate(_maps(x, layout), dy, radius, None, db, partials)
@@ -94,8 +94,8 @@ def _maps(maps: Tensor, layout: torch.memory_format) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kernels(problem: Problem, which: Pass, variant: str | None) -> tuple[tuple["Kernel", ...], int]:
-    """Return a pass's kernels, ready to launch, and its number of splits."""
+def load_kernels(problem: Problem, which: Pass, variant: str | None) -> tuple[tuple["Kernel", ...], int]:
+    """Return a pass's kernels, ready to launch, and its number of splits. Any thread may call this ahead of time."""
     card = _card(problem.device)
     if isinstance(card, str):
         raise RuntimeError(f"backend='cuda' cannot run this convolution: {card}")

@@ -1,9 +1,13 @@
 """The choice on a GPU, driven by a pretend clock."""
 
+import threading
+import time
+
 import pytest
 import torch
 
-from sdc_fast.backends import auto, explanation, registry, select
+from sdc_fast.backends import auto, explanation, registry, select, stopwatch
+from sdc_fast.backends import tuner as tuning
 from sdc_fast.backends.tuner import Call, Tuner, _sources
 from tests import harness
 from tests.backends.auto import fakes
@@ -61,6 +65,7 @@ def bench(monkeypatch, tmp_path):
     bench.add("masked", shared=(100, 200))
     yield bench
     select.cache_clear()
+    tuning._prompt_shapes.cache_clear()
 
 
 def test_each_pass_goes_to_its_fastest_variant_and_the_first_call_is_right(bench):
@@ -238,6 +243,74 @@ def test_a_first_step_keeps_to_ten_seconds_and_tries_every_backend(bench):
     assert any(variant == "tile1" for _, variant in backends[0].calls)
 
 
+def test_two_backends_compile_side_by_side_and_neither_is_timed_meanwhile(bench):
+    triton, cuda = bench.add("triton", tile=(20, 30)), bench.add("cuda", only=(20, 40))
+    both_compiling, loaded, forward = threading.Barrier(2, timeout=5), [], triton.forward
+
+    def load_kernels(problem, which, variant):
+        both_compiling.wait()
+        time.sleep(0.05)
+        loaded.append((which, variant, bench.card.synchronizations))
+
+    def compile_first(*arguments):
+        if not triton.calls:
+            both_compiling.wait()
+        return forward(*arguments)
+
+    cuda.load_kernels, triton.forward = load_kernels, compile_first
+    decision = bench.tuner().decide(tuning.FORWARD, lambda: Call(TENSORS.x, TENSORS.w, TENSORS.radius, None))
+    assert loaded == [(0, "only", 0)]
+    assert decision.eager.for_output == ("triton", "tile")
+
+
+def use_up_prompt_shapes(bench):
+    """Step through one shape more than a layer tunes at once, and say which were timed. The last stays in place."""
+    timed = []
+    for side in range(tuning.PROMPT_SHAPES + 1):
+        bench.problem = bench.problem._replace(in_size=(100 + side, 6))  # The pretend backends do not read it.
+        timed.append(bench.timed_anew(bench.tuner()))
+    return timed
+
+
+def test_a_layer_whose_shape_keeps_changing_tunes_only_its_first_shapes_and_those_that_recur(bench, monkeypatch):
+    monkeypatch.setattr(tuning, "RECURRING_CALLS", 3)
+    bench.add("triton", tile=(20, 30))
+    assert use_up_prompt_shapes(bench) == [True] * tuning.PROMPT_SHAPES + [False]
+    tuner = bench.tuner()
+    assert bench.ran(tuner) == bench.ran(tuner) == ["masked.shared"] * 3
+    assert bench.timed_anew(tuner)
+    assert bench.ran(tuner) == ["triton.tile"] * 3
+    bench.problem = bench.problem._replace(channels_last=True)  # Another layer.
+    assert bench.timed_anew(bench.tuner())
+
+
+def test_explain_and_determinism_do_not_depend_on_the_shapes_that_came_before(bench, monkeypatch):
+    bench.add("triton", tile=(20, 30))
+    bench.backends["masked"] = bench.backends.pop("masked")  # The rule now prefers triton.
+    use_up_prompt_shapes(bench)
+    assert {verdict.backend for verdict in explained(bench, monkeypatch)} == {"triton"}
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    assert bench.settled() == ["triton.tile"] * 3
+
+
+def test_a_second_thread_waits_for_a_contest_and_takes_its_result(bench, monkeypatch):
+    bench.add("triton", tile=(20, 30))
+    call, measure, timers = Call(TENSORS.x, TENSORS.w, TENSORS.radius, None), stopwatch.measure, set()
+    second = threading.Thread(target=bench.tuner().decide, args=(tuning.FORWARD, lambda: call))
+
+    def interrupted(trial):
+        timers.add(threading.current_thread())
+        if second.ident is None:
+            second.start()
+            second.join(0.2)
+        return measure(trial)
+
+    monkeypatch.setattr(stopwatch, "measure", interrupted)
+    bench.tuner().decide(tuning.FORWARD, lambda: call)
+    second.join()
+    assert timers == {threading.current_thread()}
+
+
 def explained(bench, monkeypatch):
     monkeypatch.setattr(explanation, "fixed_plan", lambda name, problem: None)
     monkeypatch.setattr(explanation, "select", lambda name, problem: bench.tuner())
@@ -259,8 +332,13 @@ def test_a_variant_that_fails_is_dropped_and_explained_in_later_processes_too(be
 
 @pytest.mark.parametrize(
     "costs",
-    [{"tile": RuntimeError("no C compiler")}, {"tile": torch.OutOfMemoryError("full"), "slow": (20, 900)}],
-    ids=["no compiler", "full card"],
+    [
+        {"tile": RuntimeError("no C compiler")},
+        {"tile": torch.OutOfMemoryError("full"), "slow": (20, 900)},
+        {"tile": RuntimeError("Triton Error [CUDA]: out of memory"), "slow": (20, 900)},
+        {"tile": RuntimeError("the CUDA driver failed with CUDA_ERROR_OUT_OF_MEMORY"), "slow": (20, 900)},
+    ],
+    ids=["no compiler", "full card", "no room for a Triton kernel", "no room for a CUDA kernel"],
 )
 def test_a_failure_that_may_pass_is_not_stored(bench, costs):
     triton = bench.add("triton", **costs)

@@ -63,7 +63,7 @@ def installed(card):
     """Have the backend run CPU tensors on ``card``."""
 
     def forget():
-        for cached in (select, cuda._kernels, plans.tilings):
+        for cached in (select, cuda.load_kernels, plans.tilings):
             cached.cache_clear()
 
     real = cuda._card
