@@ -104,7 +104,7 @@ class _Pack:
         self.launch = _launch(staging.pack_weight, programs, (), layer, tile)
 
     def __call__(self, w: Tensor, radius: Tensor, scale: Tensor | None) -> Tensor:
-        packed = w.new_empty(self.size, dtype=self.dtype)
+        packed = torch.empty(self.size, dtype=self.dtype, device=w.device)
         self.launch(w, radius, scale, packed)
         return packed
 
@@ -193,10 +193,11 @@ class _WeightGradient:
         self, staged: Tensor, dy: Tensor, x: Tensor, radius: Tensor, scale: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         problem = self.problem
-        partials = dy.new_empty(self.partials_size, dtype=scale_dtype(problem.dtype))
+        partials = torch.empty(self.partials_size, dtype=scale_dtype(problem.dtype), device=problem.device)
         gradients = (dy,) if self.in_strips else (dy, staged)
         self.launch(*gradients, _conform(x, problem.memory_format), radius, partials)
-        dw, db = problem.empty(problem.weight_shape), dy.new_empty(problem.out_channels) if self.with_bias else None
+        dw = problem.empty(problem.weight_shape)
+        db = torch.empty(problem.out_channels, dtype=problem.dtype, device=problem.device) if self.with_bias else None
         self.finish(partials, radius, scale, dw, db)
         return dw, db
 

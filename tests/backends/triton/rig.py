@@ -37,7 +37,11 @@ def rig():
         with interpreter():
             yield torch.device("cpu")
     else:
-        yield torch.device("cuda", torch.cuda.current_device())
+        forget_plans()  # A test may patch what plans are made from.
+        try:
+            yield torch.device("cuda", torch.cuda.current_device())
+        finally:
+            forget_plans()
 
 
 def forget_plans():

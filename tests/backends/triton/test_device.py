@@ -87,6 +87,11 @@ def test_the_names_that_a_real_launch_relies_on():
     assert parameters[1:6] == ["gridX", "gridY", "gridZ", "stream", "function"]
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+def test_torch_reports_the_shared_memory_that_a_program_can_have():
+    assert hasattr(torch._C._CudaDeviceProperties, "shared_memory_per_block_optin")
+
+
 def test_the_interpreter_rig_catches_an_access_out_of_bounds():
     case, call = Case(), Launch.__call__
     with (

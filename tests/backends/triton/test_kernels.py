@@ -13,6 +13,7 @@ from sdc_fast.backends.protocol import Pass
 from sdc_fast.backends.triton import device as devices
 from sdc_fast.backends.triton import layer
 from tests.backends.triton.offline import CARDS
+from tests.backends.triton.rig import interpreter
 from tests.harness import Case, assert_close, check, check_variants, operands, precision, problem_of, random_case, rig
 
 LAST = {"layout": "channels_last"}
@@ -58,8 +59,8 @@ def test_every_variant(case):
 
 def test_tiles_of_a_large_card():
     case = Case(channels=128, filters=128, size=(12, 11), bias=False, **LAST, **BRAIN)
-    with mock.patch.object(devices, "card", lambda _: CARDS[90]._replace(processors=1)):
-        assert "dense-256x64x128" in check_variants("triton", case)
+    with interpreter(), mock.patch.object(devices, "card", lambda _: CARDS[90]._replace(processors=1)):
+        assert "dense-256x64x128" in check_variants("triton", case, device=torch.device("cpu"))
 
 
 def test_more_splits_than_lanes():
@@ -78,7 +79,7 @@ def test_gradients_may_disagree_on_sorting(kinds, dtype):
             for which, kind in zip((Pass.INPUT_GRADIENT, Pass.WEIGHT_GRADIENT), kinds, strict=True)
         )
         chosen = backend.backward
-        with mock.patch.object(backend, "backward", lambda *arguments: chosen(*arguments, picks)):
+        with mock.patch.object(backend, "backward", lambda *arguments: chosen(*arguments[:7], picks)):
             check("triton", case, device=device)
 
 
