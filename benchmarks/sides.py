@@ -182,13 +182,18 @@ class Sides:
         """Compile or capture the step, and see what `auto` runs in it."""
         watching: Any = watch(self.device, self._our_layers()) if name == "auto" else nullcontext({})
         if self.case.mode == "graph":
-            return _captured(step, watching)
+            return _captured(step, watching, *self._graph_memory)
         if self.case.mode == "compiled" or name == "auto":
             step()
         with watching as routes:
             if name == "auto":
                 step()
         return step, routes
+
+    @functools.cached_property
+    def _graph_memory(self) -> tuple[torch.cuda.Stream, Any]:
+        """One stream and pool for all sides, which replay in turns: a small card has no room for one each."""
+        return torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
     def _our_layers(self) -> dict[str, int]:
         """Count the layers that run each pass on a backend. In evaluation an `SDConv2d` is torch's own convolution."""
@@ -280,15 +285,17 @@ def _joined(found: Results) -> Iterator[tuple[str, Tensor]]:
         yield name, torch.cat(parts)
 
 
-def _captured(step: Callable[[], Any], watching: AbstractContextManager[Routes]) -> tuple[Callable[[], Any], Routes]:
+def _captured(
+    step: Callable[[], Any], watching: AbstractContextManager[Routes], stream: torch.cuda.Stream, pool: Any
+) -> tuple[Callable[[], Any], Routes]:
     """Record the step as a CUDA graph, after the tuning and first allocations that capture forbids."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
             step()
     torch.cuda.current_stream().wait_stream(stream)
-    with watching as routes, torch.cuda.graph(graph, stream=stream):
+    with watching as routes, torch.cuda.graph(graph, pool, stream):
         results = step()
 
     def replay(owner: object = step) -> Any:  # The step holds tensors that the graph reads, such as the optimizer's.
