@@ -141,11 +141,16 @@ struct PanelSource {
 
 // Runs `task(group, region, panels, weights)` over a forward pass or an input gradient. With `share_weights`, all
 // panels are packed first and a task takes them all. Otherwise there are few regions, and tasks divide the panels.
+// `pack_cost` is what packing one connection costs, counted in copies of one channel of one position.
 template <class Pack, class Task>
-void for_each_task(const Dense& d, Grid grid, bool share_weights, Index panel_floats, Pack pack, Task task) {
+void for_each_task(const Dense& d, Grid grid, bool share_weights, Index panel_floats, double pack_cost, Pack pack,
+                   Task task) {
   const Index threads = d.p.threads, groups = d.p.groups, panels = d.panels();
+  // Each part of the panels copies the source again, and each region packs the weights again: make the two equal.
+  const double ideal = share_weights ? 1 : std::sqrt(pack_cost * threads * d.width / (groups * grid.positions()));
+  const Index most = threads / std::gcd(threads, grid.count() * groups);
   Index parts = 1;
-  if (!share_weights) parts = std::min(panels, threads / std::gcd(threads, grid.count() * groups));
+  while (parts < std::min(most, panels) && (parts < ideal || most % parts)) ++parts;
   grid.balance(threads, groups * parts);
   const Scratch shared({share_weights, groups, panels, panel_floats});
   if (share_weights) {
@@ -177,10 +182,9 @@ void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, Task 
   const Index channel_blocks = ceil_div(d.depth, kPanel), side_panels = std::max<Index>(side / kPanel, 1);
   Index channel_parts = ceil_div(channel_blocks, side_panels), panel_parts = ceil_div(d.panels(), side_panels);
   Index splits = ceil_div(grid.count(), kRegionsPerSum);
-  // Skipping makes blocks uneven, so threads need several each. More ranges cost less than smaller blocks do.
+  // More ranges cost less than smaller blocks do.
   const auto blocks = [&] { return p.groups * channel_parts * panel_parts; };
-  const auto balanced = [&] { return blocks() * splits % p.threads == 0 || blocks() * splits >= 8 * p.threads; };
-  while (!balanced()) {
+  while (!deals_evenly(blocks() * splits, p.threads)) {
     if (2 * (splits + 1) <= grid.count()) {
       ++splits;
     } else if (channel_parts < channel_blocks) {

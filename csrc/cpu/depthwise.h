@@ -107,12 +107,13 @@ class Depthwise {
           rect_(rect & view.bounds()),
           direct_(usable_in_place(view, channels_) && layer.p.taps() <= most_taps_in_place(view)),
           block_(spread(rect_.area() * kLanes)),
-          plane(checked_size({blocks.size(), block_})),
-          staged_({!direct_, planes, plane}) {}
+          plane_(checked_size({blocks.size(), block_})),
+          staged_({!direct_, planes, plane_}) {}
 
+    Index plane() const { return plane_; }
     Maps maps(Index image, Index i) const {
       if (direct_) return in_place(view_, image, channels_);
-      return {staged_ + i * plane, rect_, rect_.cols.size() * kLanes, kLanes, block_};
+      return {staged_ + i * plane_, rect_, rect_.cols.size() * kLanes, kLanes, block_};
     }
     void load(Index image) const {
       for (Index i = 0; !direct_ && i < planes_; ++i) load_maps(view_, image, channels(i), maps(image, i));
@@ -129,12 +130,7 @@ class Depthwise {
     const Index planes_;
     const Rect rect_;
     const bool direct_;
-    const Index block_;
-
-   public:
-    const Index plane;
-
-   private:
+    const Index block_, plane_;
     const Scratch staged_;
   };
 
@@ -160,13 +156,12 @@ class Depthwise {
   }
 
   std::vector<Span> cut_chunks() const {
-    const Index planes = std::max(p.group_channels, p.group_filters);
+    const Index row = kLanes * std::max(p.group_channels, p.group_filters) * p.across.in;
     Index size = kKernelFloats / block_floats_;
     if (!p.x.interleaved()) {
-      size = std::min(size, kSmallFloats / (kLanes * planes * p.down.in * p.across.in));
+      size = std::min(size, kSmallFloats / (row * p.down.in));
     } else if (!in_place_) {
-      size =
-          std::min(size, kRegionFloats / (kLanes * planes * std::min(p.down.in, 2 * p.down.halo() + 1) * p.across.in));
+      size = std::min(size, kRegionFloats / (row * std::min(p.down.in, 2 * p.down.halo() + 1)));
     }
     // A last block that is not full cannot be used in place, so it is a chunk of its own.
     const Index whole = p.groups / kLanes, unit = p.x.interleaved() ? kLineFloats / kLanes : 1;
@@ -186,9 +181,8 @@ class Depthwise {
     // Staging copies the halo again for each region, so it should be a small part.
     const Index rows = in_place_ ? 4 : ceil_div(4 * p.down.halo(), p.down.stride) + 1;
     const Index least = std::min(rows, p.down.out) * std::min(p.across.out, std::max<Index>(128, 4 * p.across.halo()));
-    Index limit =
-        std::min(std::max<Index>((in_place_ && p.y.interleaved() ? kInPlaceFloats : kRegionFloats) / pixel, least),
-                 kRegionPixels);
+    const Index floats = in_place_ && p.y.interleaved() ? kInPlaceFloats : kRegionFloats;
+    Index limit = std::min(std::max<Index>(floats / pixel, least), kRegionPixels);
     // Small maps are staged one at a time, so a region of many costs no memory.
     if (limit >= p.down.out * p.across.out) limit = std::max<Index>(limit, kRegionPixels / 4);
     return Grid(p.batch, p.down.out, p.across.out, limit, rows).balance(p.threads, chunks_.size());
@@ -321,7 +315,7 @@ class Depthwise {
         const Maps source = x.maps(image, 0), result = y.maps(image, filter);
         slide<Gradient>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
                          source.shifted(first * source.block), result.shifted(first * result.block), count,
-                         p.group_channels, x.plane, own + filter * filter_floats_, block_floats_, kernel_floats_,
+                         p.group_channels, x.plane(), own + filter * filter_floats_, block_floats_, kernel_floats_,
                          p.across.kernel * kLanes, bias_maps(own, filter).data, block_floats_});
       }
     });
@@ -339,7 +333,7 @@ class Depthwise {
           for (const Phase& across : phases.cols) {
             slide<false>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
                           source.shifted(first * source.block), result.shifted(first * result.block), count,
-                          p.group_filters, dy.plane, kernels + first * block_floats_ + channel * kernel_floats_,
+                          p.group_filters, dy.plane(), kernels + first * block_floats_ + channel * kernel_floats_,
                           block_floats_, filter_floats_, p.across.kernel * kLanes, zeros, 0});
           }
         }

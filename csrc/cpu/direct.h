@@ -176,7 +176,7 @@ inline void convolve(const Problem& p, bool transposed) {
       for (Index i = 0; i < images; ++i) store_maps(d.result, region.images.begin + i, results, result[i]);
     }
   };
-  for_each_task(d, grid, grid.count() > p.threads, checked_size({p.taps(), tap_stride}), pack, task);
+  for_each_task(d, grid, grid.count() > p.threads, checked_size({p.taps(), tap_stride}), p.taps(), pack, task);
 }
 
 // For each tap, channels are the rows of the product, sorted filters its columns, and pixels are summed over.

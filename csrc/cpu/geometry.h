@@ -68,8 +68,7 @@ class Grid {
 
   // Cuts more finely, where that is possible, until `tasks` for each region can be dealt evenly to the threads.
   Grid& balance(Index threads, Index tasks = 1) {
-    constexpr Index kManyRounds = 12;  // Beyond this, an uneven last round costs under 4% on average.
-    while (count() * tasks % threads && count() * tasks < kManyRounds * threads) {
+    while (!deals_evenly(count() * tasks, threads)) {
       if (batch_parts_ < batch_) {
         ++batch_parts_;
       } else if (row_parts_ < rows_) {
@@ -82,6 +81,8 @@ class Grid {
   }
 
   Index count() const { return batch_parts_ * row_parts_ * col_parts_; }
+
+  Index positions() const { return batch_ * rows_ * cols_; }
 
   // The first region is the largest in every dimension.
   Region operator[](Index i) const {

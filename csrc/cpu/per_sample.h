@@ -5,32 +5,34 @@
 
 namespace sdc::per_sample {
 
-inline Problem one_sample(const Problem& p, Index sample) {
+// `together` threads take a sample each. If that is one, the threads share each sample instead.
+inline Problem one_sample(const Problem& p, Index sample, Index together) {
   Problem one = p;
   one.batch = 1;
-  one.threads = p.batch < p.threads ? p.threads : 1;
+  one.threads = p.threads / together;
   one.per = Per::kFilter;
   one.radii += sample * p.filters();
   for (View* view : {&one.x, &one.y, &one.dx}) *view = view->shifted(sample * view->image);
   return one;
 }
 
-inline Index sample_threads(const Problem& p) { return p.batch < p.threads ? 1 : p.threads; }
-
 inline void convolve(const Problem& p, bool transposed) {
-  parallel_for(sample_threads(p), p.batch, [&](Index sample) { direct::convolve(one_sample(p, sample), transposed); });
+  const Index together = p.batch < p.threads ? 1 : p.threads;
+  parallel_for(together, p.batch, [&](Index sample) { direct::convolve(one_sample(p, sample, together), transposed); });
 }
 
 inline void weight_gradient(const Problem& p) {
-  const Index parts = round_up(ceil_div(p.batch, kRegionsPerSum), sample_threads(p));
+  constexpr Index kMostSums = 8 << 20;  // A thread that takes its own samples needs its own weight gradient.
   const Index stride = round_up(p.filters(), kLanes), floats = checked_size({p.group_channels, p.taps(), stride});
+  const Index together = p.batch < p.threads || p.threads * floats > kMostSums ? 1 : p.threads;
+  const Index parts = round_up(ceil_div(p.batch, kRegionsPerSum), together);
   const Scratch sums({parts, floats});
   const Maps maps = Maps::by_pixel(sums, p.dw.bounds(), stride);
-  parallel_for(sample_threads(p), parts, [&](Index part) {
+  parallel_for(together, parts, [&](Index part) {
     std::fill_n(sums + part * floats, floats, 0.0f);
     const Span samples = share(p.batch, parts, part);
     for (Index sample = samples.begin; sample < samples.end; ++sample) {
-      Problem one = one_sample(p, sample);
+      Problem one = one_sample(p, sample, together);
       one.dw = {sums + part * floats, Dtype::kFloat32, p.dw.height, p.dw.width, 0, 1, maps.row, maps.pixel, true};
       direct::weight_gradient(one);
     }

@@ -92,6 +92,9 @@ class Scratch {
   Slot* slot_;
 };
 
+// Whether threads that take equal tasks in rounds are at least 93% busy.
+constexpr bool deals_evenly(Index tasks, Index threads) { return 15 * tasks >= 14 * round_up(tasks, threads); }
+
 // Runs `task(0)` to `task(count - 1)` on torch's OpenMP threads. Tasks write to disjoint memory, so the results do
 // not depend on which thread takes which. One thread never enters OpenMP, which would hang in a forked process.
 template <class F>

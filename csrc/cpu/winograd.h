@@ -51,7 +51,7 @@ class Winograd {
         results.add(panel, sums, sum_stride);
       }
     };
-    for_each_task(d, grid, share_weights, panel_floats, pack, task);
+    for_each_task(d, grid, share_weights, panel_floats, 1, pack, task);
   }
 
   // For each point, channels are the rows of the product, sorted filters its columns, and tiles are summed over.

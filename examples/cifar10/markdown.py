@@ -69,7 +69,7 @@ def _gains(study: Record, variant: str, key: str = "test") -> str:
 
 
 def paper_tables(study: Record) -> str:
-    header = ["Method", "Seeds", "Test %", "Gain", "Test loss", "Train %", "Seconds", "Paper's test %"]
+    header = ["Method", "Seeds", "Test %", "Gain", "Test loss", "Train %", "Paper's test %"]
     settings = study["settings"]
     parts = [f"{_protocol(study)} Backend `{settings['backend']}`, {settings['processes']} process(es)."]
     for table, names in tables_of(study):
@@ -84,7 +84,6 @@ def paper_tables(study: Record) -> str:
                     _gains(study, name),
                     spread([run["test"]["loss"] for run in runs], 1, ".3f"),
                     spread(accuracies(runs, "train")),
-                    spread([run["seconds"] for run in runs], 1, ".0f"),
                     spread([table.accuracy[name]] if name in table.accuracy else []),
                 ]
             )

@@ -14,8 +14,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PERS = ("filter", "sample", "connection")
 LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 
-# Waking a thread costs about as much as this many multiplications.
-_WORK_PER_THREAD = 150_000
+# Waking the threads costs about as much as this many multiplications.
+_WORK_FOR_THREADS = 150_000
 _ABSENT = (0, 0, 0, 0, 0)
 
 
@@ -32,7 +32,8 @@ def entry_point() -> Callable[..., None]:
 
 
 def thread_count(work: int) -> int:
-    return min(torch.get_num_threads(), 1 + work // _WORK_PER_THREAD)
+    """Use all of torch's threads or one: a team of another size would make OpenMP end threads and start them anew."""
+    return torch.get_num_threads() if work >= _WORK_FOR_THREADS else 1
 
 
 def evenly_spaced(w: Tensor) -> Tensor:
