@@ -3,11 +3,13 @@
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sdc_fast import ring_tables
 from sdc_fast.modes import is_traced
 from sdc_fast.operands import check_floats, check_operands, widen_radius
 from sdc_fast.problem import Pair, Problem, Settings, describe, looks_channels_last
@@ -87,7 +89,11 @@ def _describe(
     return describe(input_shape, weight_shape, radius_shape, settings, channels_last, dtype, device)
 
 
-_describe_cached = functools.lru_cache(maxsize=1024)(_describe)
+@functools.lru_cache(maxsize=1024)
+def _describe_cached(*arguments: Any) -> Problem:
+    problem = _describe(*arguments)
+    ring_tables.keep(problem)
+    return problem
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

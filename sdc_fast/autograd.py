@@ -23,9 +23,11 @@ def convolve(
     problem: Problem, backend: str, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
 ) -> Tensor:
     """Run the forward pass, recording it if anything may differentiate it."""
-    if _differentiating():
+    runner = backends.select(backend, problem)
+    # torch differentiates masked's operations itself, in less host time than a Python backward pass takes.
+    if runner is not masked and _differentiating():
         return _Convolution.apply(x, w, bias, radius, scale, problem, backend)
-    return backends.select(backend, problem).forward(problem, x, w, radius, bias, scale)
+    return runner.forward(problem, x, w, radius, bias, scale)
 
 
 def _differentiating() -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from sdc_fast import backends, ops
+from sdc_fast import backends, ops, ring_tables
 from sdc_fast.backends import masked
 from sdc_fast.problem import Problem
 
@@ -42,6 +42,7 @@ def _always_masked(*fields: Any) -> bool:
     pairs = (*known.kernel_size, *known.stride, *known.padding, *known.dilation)
     if None in (known.in_channels, known.out_channels, known.groups, *pairs):
         return False
+    ring_tables.keep(known)  # For passes that the operator gives to masked.
     dynamic_size = None in (*known.in_size, *known.out_size)
     problems = [_with_output_side(known, side) for side in SIDES] if dynamic_size else [known]
     batches = BATCHES if known.batch is None else (known.batch,)

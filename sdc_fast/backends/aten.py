@@ -20,7 +20,7 @@ _SMALL_IMAGE = 20480
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:
-    return _ONEDNN_DTYPES[dtype] and torch.backends.mkldnn.enabled
+    return _ONEDNN_DTYPES[dtype] and bool(torch.backends.mkldnn.enabled)
 
 
 def needs_float32(problem: Problem) -> bool:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
+from sdc_fast import ring_tables
 from sdc_fast.backends import aten
 from sdc_fast.backends.protocol import Gradients, Needs, Pass, Picks
 from sdc_fast.problem import Problem
-from sdc_fast.rings import scale_dtype, tap_rings
+from sdc_fast.rings import scale_dtype
 
 
 def refusal(problem: Problem) -> str | None:
@@ -38,17 +39,17 @@ def forward(
     variant: str | None = None,
 ) -> Tensor:
     variant = variant or variants(problem, Pass.FORWARD)[0]
-    radius, factors = _per_tap(problem, radius, scale, variant)
+    rings, radius, factors = _per_tap(problem, radius, scale, variant)
     if aten.needs_float32(problem):
         x, w, bias = x.float(), w.float(), None if bias is None else bias.float()
     if variant == "rings":
         parts = [
             torch.where(kept, aten.convolve(problem, x, _select(w, live, factors), None), 0)
-            for live, kept in _rings(problem, radius)
+            for live, kept in _ring_by_ring(problem, rings, radius)
         ]
         y = sum(parts[1:], parts[0].to(scale_dtype(problem.dtype)))
     else:
-        kernel = _select(w, _live(problem, radius), factors)
+        kernel = _select(w, _live(problem, rings, radius), factors)
         guarded = problem.dtype == torch.float16 and torch.is_grad_enabled()
         if variant == "shared" and not guarded:
             return _formatted(problem, aten.convolve(problem, x, kernel, bias))
@@ -78,15 +79,15 @@ def backward(
     if not (needs[0] or needs[1]):
         return None, None, db
     variant = picks[0 if needs[0] else 1] or variants(problem, Pass.INPUT_GRADIENT)[0]
-    radius, factors = _per_tap(problem, radius, scale, variant)
+    rings, radius, factors = _per_tap(problem, radius, scale, variant)
     if aten.needs_float32(problem):
         dy, x, w = dy.float(), x.float(), w.float()
     terms: Iterable[tuple[Tensor, Tensor]]
     if variant == "rings":
-        terms = ((live, torch.where(kept, dy, 0)) for live, kept in _rings(problem, radius))
+        terms = ((live, torch.where(kept, dy, 0)) for live, kept in _ring_by_ring(problem, rings, radius))
     else:
         used = _without_empty_filters(problem, dy, radius) if problem.dtype == torch.float16 else dy
-        terms = [(_live(problem, radius), used)]
+        terms = [(_live(problem, rings, radius), used)]
     dx = dw = None
     for live, used in terms:
         if variant == "grouped":
@@ -105,23 +106,23 @@ def backward(
     return None if dx is None else _formatted(problem, dx), None if dw is None else _formatted(problem, dw), db
 
 
-def _per_tap(problem: Problem, radius: Tensor, scale: Tensor | None, variant: str) -> tuple[Tensor, Tensor | None]:
-    """Shape both to broadcast over the weight. The radius keeps a batch dimension unless the weight is shared."""
+def _per_tap(
+    problem: Problem, radius: Tensor, scale: Tensor | None, variant: str
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return rings, radii and factors that broadcast over the weight, or over one weight a sample if not shared."""
     samples = () if variant == "shared" else (problem.batch,)
     if problem.batch == 0:
         radius = radius.new_zeros(problem.out_channels)
-    factors = None if scale is None else scale[tap_rings(problem.kernel_size, problem.device)]
-    return radius.view(*samples, problem.out_channels, -1, 1, 1), factors
+    rings = ring_tables.table(problem)
+    return rings, radius.view(*samples, problem.out_channels, -1, 1, 1), None if scale is None else scale.take(rings)
 
 
-def _live(problem: Problem, radius: Tensor) -> Tensor:
-    rings = tap_rings(problem.kernel_size, problem.device)
+def _live(problem: Problem, rings: Tensor, radius: Tensor) -> Tensor:
     return rings < radius if problem.radius_offset else rings <= radius
 
 
-def _rings(problem: Problem, radius: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _ring_by_ring(problem: Problem, rings: Tensor, radius: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield, for each ring, its taps that are live in some sample and the outputs that keep it."""
-    rings = tap_rings(problem.kernel_size, problem.device)
     for ring in range(problem.outer_ring + 1):
         kept = radius[:, :, 0] >= ring + problem.radius_offset
         yield (rings == ring) & kept.any(0)[..., None], kept

@@ -42,7 +42,11 @@ class Runner(Protocol):
 
 
 class Backend(Protocol):
-    """A `Runner` that can decline a problem, and that names its ways of running each pass."""
+    """A `Runner` that can decline a problem, and that names its ways of running each pass.
+
+    A GPU backend whose compiler runs without the GIL may also have ``load_kernels(problem, which, variant)``, which
+    the tuner calls from other threads before it times anything.
+    """
 
     def refusal(self, problem: Problem) -> str | None:
         """Say why this backend cannot take the problem, or return None if it can."""

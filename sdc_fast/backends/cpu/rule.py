@@ -19,10 +19,12 @@ PRICES = {
     "direct": {"product": 0.055, "run": 0.069, "move": 7.1, "weight": 3.4, "pixel": 2.0, "group": 3100, "call": 41e3},
     "winograd": {"product": 2.8, "move": 170, "weight": 63, "call": 46e3},
     "depthwise": {"product": 0.19, "move": 3.6, "weight": 21, "scatter": 4.9, "row": 6.4, "call": 42e3},
-    "masked": {"product": 0.089, "run": 0.7, "move": 3.4, "weight": 14, "call": 200e3},  # On channels-last maps.
+    "masked": {"product": 0.089, "run": 0.7, "move": 3.4, "weight": 14, "call": 1.2e6},  # On channels-last maps.
 }
-# The estimates are rough, and `masked` is never far from the baseline: a doubtful case needs this lead.
-LEAD = 1.4
+# The estimates are rough, and `masked` is never far from the baseline, so a doubtful case needs a lead. It needs more
+# on the dense kernels with at most FEW_CHANNELS, for which oneDNN has special ones. These, and the price of a masked
+# call, left the least shortfall below the floor on some 600 doubtful shapes.
+LEAD, FEW_CHANNELS_LEAD, FEW_CHANNELS = 1.7, 3.5, 4
 # Winograd's 6x6 points give a tile of this side for each kernel size.
 TILE_SIDES = {(3, 3): 4, (5, 5): 2}
 
@@ -38,21 +40,21 @@ def counts(problem: Problem) -> dict[str, dict[str, float]]:
     inputs, outputs = p.batch * math.prod(p.in_size), p.batch * math.prod(p.out_size)
     # Two passes have filters in the lanes, and the input gradient has channels there.
     products = p.groups * (2 * channels * vectors(filters) + filters * vectors(channels))
-    dense = {
+    dense: dict[str, float] = {
         "product": outputs * taps * products,
         "run": outputs * taps * p.groups * (vectors(channels) + vectors(filters)),
         "move": p.groups * (inputs * vectors(channels) + outputs * vectors(filters)),
         "weight": taps * products,
         "call": 1,
     }
-    found = {"direct": dense | {"pixel": p.groups * (inputs + outputs), "group": p.groups}}
+    found = {"direct": {**dense, "pixel": p.groups * (inputs + outputs), "group": p.groups}}
     side = TILE_SIDES.get(p.kernel_size)
     # Per-sample radii add a second pass to Winograd's result, which a narrower dtype would round twice.
     if side and p.stride == p.dilation == (1, 1) and (p.per != "sample" or p.dtype == torch.float32):
         tiles = p.batch * math.ceil(p.out_size[0] / side) * math.ceil(p.out_size[1] / side)
         transforms = tiles * p.groups * (vectors(channels) + vectors(filters))
         found["winograd"] = {"product": tiles * products, "move": transforms, "weight": products, "call": 1}
-    across = {
+    across: dict[str, float] = {
         "product": vectors(p.groups) * outputs * taps * channels * filters,
         "move": vectors(p.groups) * (inputs * channels + outputs * filters),
         "weight": vectors(p.groups) * taps * channels * filters,
@@ -61,9 +63,9 @@ def counts(problem: Problem) -> dict[str, dict[str, float]]:
     if p.groups > 1 and min(channels, filters) < 2 * lanes:
         scattered = p.channels_last and (channels * filters > 1 or p.groups < lanes)
         rows = vectors(p.groups) * p.batch * p.out_size[0] * p.kernel_size[0] * channels * filters
-        found["depthwise"] = across | {"scatter": across["move"] * scattered, "row": rows}
+        found["depthwise"] = {**across, "scatter": across["move"] * scattered, "row": rows}
     share = vectors(p.groups) / p.groups if channels == 1 else 1  # oneDNN too puts depthwise groups in the lanes.
-    found["masked"] = {kind: count * share for kind, count in dense.items()} | {"call": 1}
+    found["masked"] = {**{kind: count * share for kind, count in dense.items()}, "call": 1}
     return found
 
 
@@ -84,10 +86,21 @@ def pays(problem: Problem, which: Pass) -> bool:
     best, estimates = variants(problem, which)[0], costs(problem)
     if problem.dtype != torch.float32 and aten.uses_onednn(problem.dtype):
         return best == "depthwise"  # oneDNN has instructions for dense products in this dtype, and we use float32.
-    # oneDNN keeps up only on channels-last maps, which it need not reorder, and where our lanes are poorly filled.
-    if problem.per == "sample" or not problem.channels_last or _fills_lanes(problem):
-        return True
-    return LEAD * estimates[best] < estimates["masked"]
+    return problem.per == "sample" or _lead(problem, best) * estimates[best] < estimates["masked"]
+
+
+def _lead(problem: Problem, algorithm: str) -> float:
+    """oneDNN can keep up where we reuse little of what we copy or fill few lanes, above all on channels-last maps."""
+    p, taps = problem, math.prod(problem.kernel_size)
+    little_reuse = taps <= 4 or taps <= math.prod(p.stride)
+    few_channels = algorithm != "depthwise" and min(p.group_channels, p.group_filters) <= FEW_CHANNELS
+    if p.channels_last:
+        doubtful = little_reuse or not _fills_lanes(p)
+    elif algorithm == "depthwise":
+        doubtful = little_reuse and p.group_channels > 1
+    else:
+        doubtful = p.group_channels <= FEW_CHANNELS and taps >= 25
+    return 0 if not doubtful else FEW_CHANNELS_LEAD if few_channels else LEAD
 
 
 def _fills_lanes(problem: Problem) -> bool:
