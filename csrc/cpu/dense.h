@@ -23,6 +23,7 @@ class Dense {
         taps(p) {
     // Sorting channels-last maps moves them one number at a time, in which time this many multiplications are done.
     const double price = p.y.interleaved() ? 3.0 * kLanes / p.group_channels : 0;
+    for (int radius = -1; radius <= p.outer_ring(); ++radius) work_.push_back(work(radius));
     orders_.reserve(p.groups);
     for (Index group = 0; group < p.groups; ++group) {
       std::vector<int> radii(p.group_filters);
@@ -43,6 +44,23 @@ class Dense {
   Channels sources(Index group) const { return transposed ? filters(group) : channels(group); }
   Channels results(Index group) const { return transposed ? channels(group) : filters(group); }
   Index panels() const { return ceil_div(width, kPanel); }
+
+  // Part `i` of the panels, cut into parts of equal work: sorting leaves little in the last ones. It may be empty.
+  Span share_panels(Index group, Index parts, Index i) const {
+    if (transposed || parts == 1) return share(panels(), parts, i);
+    const auto work = [&](Index panel) {
+      return 0.1 + work_[order(group).widest({panel * kPanel, (panel + 1) * kPanel}) + 1];
+    };
+    double total = 0, before = 0;
+    for (Index panel = 0; panel < panels(); ++panel) total += work(panel);
+    Span part{0, 0};
+    for (Index panel = 0; panel < panels(); before += work(panel++)) {
+      const Index owner = (before + work(panel) / 2) / total * parts;
+      part.begin += owner < i;
+      part.end += owner <= i;
+    }
+    return part;
+  }
 
   // How much of the sum, and how many columns of a panel, a ring's taps need.
   Index live_depth(Index group, Index ring) const { return transposed ? order(group).live(ring) : depth; }
@@ -124,6 +142,7 @@ class Dense {
   }
 
   std::vector<Order> orders_;
+  std::vector<double> work_;  // By radius, from -1.
 };
 
 // Gives a task its packed weights: from a buffer that all tasks share, or packed just before their one use.
@@ -161,7 +180,8 @@ void for_each_task(const Dense& d, Grid grid, bool share_weights, Index panel_fl
     const Scratch own({!share_weights, panel_floats});
     const PanelSource<Pack> weights{pack, share_weights ? shared + group * panels * panel_floats : +own, group,
                                     share_weights ? panel_floats : 0};
-    task(group, grid[i / parts / groups], share(panels, parts, i % parts), weights);
+    const Span part = d.share_panels(group, parts, i % parts);
+    if (!part.empty()) task(group, grid[i / parts / groups], part, weights);
   });
 }
 
@@ -184,7 +204,9 @@ void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, Task 
   Index splits = ceil_div(grid.count(), kRegionsPerSum);
   // More ranges cost less than smaller blocks do.
   const auto blocks = [&] { return p.groups * channel_parts * panel_parts; };
-  while (!deals_evenly(blocks() * splits, p.threads)) {
+  // Sorting makes parts of the panels unequal, so they balance the threads only if there are many tasks.
+  const auto equal_tasks = [&] { return blocks() * splits / (blocks() * splits < 4 * p.threads ? panel_parts : 1); };
+  while (!deals_evenly(equal_tasks(), p.threads)) {
     if (2 * (splits + 1) <= grid.count()) {
       ++splits;
     } else if (channel_parts < channel_blocks) {

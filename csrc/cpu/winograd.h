@@ -22,7 +22,7 @@ class Winograd {
     const Index rows = ceil_div(d.result.height, M), cols = ceil_div(d.result.width, M);
     const Index tile_floats = kPoints * d.depth;
     Grid grid(p.batch, rows, cols, std::max(kLeastTiles, kSourceFloats / tile_floats), 2);
-    const bool share_weights = grid.count() > p.threads && p.groups * d.panels() * panel_floats <= kSharedFloats;
+    const bool share_weights = grid.count() > 2 * p.threads && p.groups * d.panels() * panel_floats <= kSharedFloats;
     if (!share_weights) grid = Grid(p.batch, rows, cols, std::max(kLeastTiles, kPrivateFloats / tile_floats), 2);
     const auto pack = [&](Index group, Index panel, float* to) {
       transform_weights(d, group, panel, to, point_stride);
