@@ -186,7 +186,7 @@ def test_a_gradient_shared_with_a_residual_branch_and_an_output_changed_in_place
 @pytest.mark.parametrize("backend", registry.NAMES)
 @dense_and_depthwise
 @pytest.mark.parametrize("needs", [(True, False, False), (False, True, False), (False, False, True)], ids=str)
-def test_only_the_needed_gradients_are_computed(backend, check, base, needs):
+def test_only_the_needed_gradients_are_computed(backend, device, base, needs):
     module, computed = registry.load(backend), set()
     backward = module.backward
 
@@ -196,7 +196,8 @@ def test_only_the_needed_gradients_are_computed(backend, check, base, needs):
         return gradients
 
     with mock.patch.object(module, "backward", watched):
-        check(base.but(needs=needs))
+        # Autograd calls masked's backward pass only beside another backend's, so name its variant.
+        harness.check(backend, base.but(needs=needs), "shared" if backend == "masked" else None, device=device)
     assert computed == {needs}
 
 

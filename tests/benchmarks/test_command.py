@@ -16,6 +16,7 @@ from benchmarks import machine, measure, plots, results
 def bench(monkeypatch, tmp_path):
     path = tmp_path / "results.json"
     monkeypatch.chdir(machine.ROOT)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark would switch itself off.
     monkeypatch.setattr(command, "call", lambda words, end: pytest.main([*words[3:], "-p", "no:cacheprovider"]))
     monkeypatch.setattr(machine, "default_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(machine, "get_cpu_info", lambda: {"brand_raw": "Abacus"})

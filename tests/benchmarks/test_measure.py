@@ -7,7 +7,7 @@ from benchmarks.plans import Case, plan
 from benchmarks.sides import Sides
 from benchmarks.workloads import Layer, Network, depthwise
 from sdc_fast import backends
-from sdc_fast.backends import masked, registry
+from sdc_fast.backends import cpu, masked, registry
 
 CPU = torch.device("cpu")
 SMALL = Layer(8, 16, 6, 3, bias=True)
@@ -61,14 +61,14 @@ def test_a_wrong_kernel_is_listed_and_not_timed(through_masks, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [SMALL, Network("resnet32", 8, (2, 2))], ids=str)
-def test_a_wrong_gradient_stops_the_case(through_masks, monkeypatch, shape):
-    real = masked.backward
+def test_a_wrong_gradient_stops_the_case(monkeypatch, shape):
+    real = cpu.backward
 
     def ignores_radii(problem, dy, x, w, radius, *rest):
         dx, _, db = real(problem, dy, x, w, radius, *rest)
         return dx, real(problem, dy, x, w, radius + 9, *rest)[1], db
 
-    monkeypatch.setattr(masked, "backward", ignores_radii)
+    monkeypatch.setattr(cpu, "backward", ignores_radii)
     with pytest.raises(AssertionError, match=r"ours auto NCHW: the weight gradient.* is off"):
         run(Case("rate", shape, 2, rate=0.5))
 
@@ -85,9 +85,9 @@ def test_every_eager_call_of_the_surface_runs():
 
 def test_each_pass_computes_its_own_gradient_only(monkeypatch):
     builder, asked = Sides(Case("dense", SMALL, 2), CPU), []
-    passes = builder.passes(builder.build("masked", "NHWC"), "NHWC")
-    real = masked.backward
-    monkeypatch.setattr(masked, "backward", lambda *args: asked.append(tuple(args[6])) or real(*args))
+    passes = builder.passes(builder.build("cpu", "NHWC"), "NHWC")
+    real = cpu.backward
+    monkeypatch.setattr(cpu, "backward", lambda *args: asked.append(tuple(args[6])) or real(*args))
     for step in passes.values():
         step()
     assert asked == [(True, False, False), (False, True, True)]

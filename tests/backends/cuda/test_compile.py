@@ -29,7 +29,8 @@ def _programs(case):
 def _assert_fits(case, architecture):
     for program, name in _programs(case).items():
         built = offline.build(program, architecture)
-        assert "warning" not in built.log, built.log
+        # NVRTC 12.9 announces the end of Pascal support, which says nothing about the source.
+        assert "warning" not in built.log.replace("warning: Architectures prior to", ""), built.log
         assert built.shared_bytes <= STATIC_SHARED_BYTES, name
         assert built.registers * program.threads <= 2**16, name
         assert built.local_bytes == 0, f"{name} spills {built.local_bytes} bytes for {case}"
