@@ -40,7 +40,7 @@ def test_tables_give_spread_and_paired_gains_beside_the_paper(tmp_path):
     text = (tmp_path / "tables.md").read_text(encoding="utf-8")
     assert "| No regulariser | 3 | 60.00 ± 10.00 | - | 0.400 ± 0.100 | 100.00 ± 0.00 | 92.59 |" in text
     assert "| Structured DropConnect (linear) | 2 | 57.00 ± 8.49 | +2.00 ± 1.41 |" in text
-    assert "| Dropout (linear) | 0 | not run | - | - | - | - | 92.83 |" in text
+    assert "| Dropout (linear) | 0 | not run | - | - | - | 92.83 |" in text
     assert "| Cutout | 1 | 40.00 | -10.00 | 0.600 | 100.00 | - |" in text
     assert "2,000 training and 1,000 test images from a test" in text
     with Image.open(tmp_path / "tables.png") as plot:
