@@ -100,7 +100,10 @@ def ends(tensor, axis):
 
 def assert_stretched(big, small, axis):
     harness.assert_close(torch.cat(ends(big, axis), axis), small, Case().tolerance)
-    middle = big.narrow(axis, 4, big.shape[axis] - 8)
+    # A Winograd tile of four rows can straddle the data and the zeros, and its rounding errors then reach them.
+    for beside in (big.narrow(axis, 4, 4), big.narrow(axis, -8, 4)):
+        assert beside.abs().max().item() <= Case().tolerance * small.abs().max().item()
+    middle = big.narrow(axis, 8, big.shape[axis] - 16)
     assert middle.amin() == middle.amax() == 0
 
 
