@@ -93,13 +93,10 @@ class Dense {
     store_maps(p.dw, 0, filters(group).part({panel * kPanel, end}), panel_maps(steps, from, tap_stride));
   }
 
-  // The bias of these result channels. The input gradient has none.
+  // Fills whole blocks of `to` with the bias of these result channels, or with zeros. The input gradient has none.
   void load_bias(Channels channels, float* to) const {
-    if (transposed) {
-      std::fill_n(to, channels.blocks() * kLanes, 0.0f);
-    } else {
-      p.load_bias(channels, to);
-    }
+    std::fill_n(to, channels.blocks() * kLanes, 0.0f);
+    if (!transposed && p.bias.data) load_maps(p.bias, 0, channels, Maps::by_pixel(to, p.bias.bounds(), kLanes));
   }
 
   // Whether `drop_filters` can have work to do.

@@ -53,10 +53,6 @@ struct Maps {
   static Maps by_pixel(float* data, Rect rect, Index pixel) {
     return {data, rect, rect.cols.size() * pixel, pixel, kLanes};
   }
-  // All the pixels of a block together.
-  static Maps by_block(float* data, Rect rect) {
-    return {data, rect, rect.cols.size() * kLanes, kLanes, rect.area() * kLanes};
-  }
 
   Index offset(Index y, Index x) const { return (y - rect.rows.begin) * row + (x - rect.cols.begin) * pixel; }
   float* at(Index y, Index x) const { return data + offset(y, x); }

@@ -39,12 +39,6 @@ struct Problem {
     for (Index i = 0; i < count && widest < outer_ring(); ++i) widest = std::max(widest, radius(i, filter, i));
     return widest;
   }
-
-  // Fills whole blocks of `to` with these filters' biases, or with zeros.
-  void load_bias(Channels filters, float* to) const {
-    std::fill_n(to, filters.blocks() * kLanes, 0.0f);
-    if (bias.data) load_maps(bias, 0, filters, Maps::by_block(to, bias.bounds()));
-  }
 };
 
 // The ring and the factor of each tap.
