@@ -5,7 +5,7 @@ import platform
 import sys
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 X86_SETS = {
@@ -17,12 +17,16 @@ SETS = {"portable": [], **(X86_SETS if platform.machine() == "x86_64" else {})}
 OPENMP, OPENMP_LINK = (["-Xpreprocessor", "-fopenmp"], []) if sys.platform == "darwin" else (["-fopenmp"], ["-fopenmp"])
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fno-wrapv", "-ffp-contract=fast", "-fvisibility=hidden", *OPENMP]
 
+CUDA_SOURCES = "sdc_fast.backends.cuda.kernels"
+
 setup(
+    packages=[*find_packages(include=["sdc_fast*"]), CUDA_SOURCES],
+    package_dir={CUDA_SOURCES: "csrc/cuda"},
     ext_modules=[
         Extension(
             f"sdc_fast.backends.cpu._{name}",
             [f"csrc/cpu/{name}.cpp"],
-            depends=sorted(glob("csrc/cpu/*.h")),
+            depends=sorted(glob("csrc/cpu/**/*.h", recursive=True)),
             define_macros=[("Py_LIMITED_API", "0x030A0000")],
             extra_compile_args=[*FLAGS, *flags],
             extra_link_args=OPENMP_LINK,

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from sdc_fast.backends import registry
+from sdc_fast import backends
 
 PASSES = ("forward", "input gradient", "weight gradient")
 KERNELS = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
@@ -25,7 +25,7 @@ def watch(device: torch.device, layers: dict[str, int]) -> Iterator[Routes]:
     calls: dict[str, Counter[str]] = {which: Counter() for which in PASSES}
 
     def spies(name: str) -> Any:
-        backend = registry.load(name)
+        backend = backends.load(name)
         real_forward, real_backward = backend.forward, backend.backward
 
         def forward(*args: Any) -> Any:

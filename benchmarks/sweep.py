@@ -22,9 +22,9 @@ import sdc_fast
 from benchmarks import machine, results
 from benchmarks.baselines import MaskedConv2d
 from benchmarks.timing import Step, holds_floor, in_turns
+from sdc_fast._core.problem import Problem, Settings, describe
 from sdc_fast.backends import cpu, masked
-from sdc_fast.backends.protocol import Pass
-from sdc_fast.problem import Problem, Settings, describe
+from sdc_fast.backends.base import Pass
 
 # Larger layers only repeat the same work, and would slow the sweep down.
 MOST_MULTIPLICATIONS, MOST_ELEMENTS = 6e8, 6e6

@@ -1,8 +1,9 @@
 """A convolution in which every filter has its own radius."""
 
-from sdc_fast import ops, reference, schedules  # noqa: F401 (importing ops registers the operators)
-from sdc_fast.backends import explain
-from sdc_fast.functional import conv2d
+from sdc_fast import reference, schedules
+from sdc_fast._core import ops  # noqa: F401 (importing it registers the operators)
+from sdc_fast._dispatch.explain import explain
+from sdc_fast.functional import conv1d, conv2d, conv3d
 from sdc_fast.nn.convert import convert, revert, summary
 from sdc_fast.nn.expectation import expected_activation
 from sdc_fast.nn.mixconv import MixConv2d
@@ -15,7 +16,9 @@ __all__ = [
     "MixConv2d",
     "RateScheduler",
     "SDConv2d",
+    "conv1d",
     "conv2d",
+    "conv3d",
     "convert",
     "expected_activation",
     "expected_weight",

@@ -17,12 +17,16 @@ from unittest import mock
 import torch
 
 import sdc_fast
-from sdc_fast.backends import registry, select
-from sdc_fast.backends.protocol import Pass
-from sdc_fast.problem import Settings, describe, looks_channels_last
+from sdc_fast import _compat, backends
+from sdc_fast._core import memo
+from sdc_fast._core.arguments import encode
+from sdc_fast._core.checks import radius_kind
+from sdc_fast._core.problem import describe, looks_channels_last
+from sdc_fast._dispatch import plan
+from sdc_fast.backends.base import Pass
 from sdc_fast.rings import outer_ring, scale_dtype, tap_rings
 
-BACKENDS = (*registry.NAMES, "auto")
+BACKENDS = (*backends.NAMES, "auto")
 # The largest error, over the largest expected magnitude.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 TF32_TOLERANCE = 2e-3
@@ -118,7 +122,7 @@ def rig(backend):
         with _rig_module(backend).rig() as device:
             yield device
     finally:
-        select.cache_clear()  # What a backend accepts inside its rig, it may refuse outside.
+        memo.forget()  # What a backend accepts inside its rig, it may refuse outside.
 
 
 def simulated(backend):
@@ -195,14 +199,21 @@ def problem_of(case, device="cpu"):
     if isinstance(padding, str):
         reach = (d * (k - 1) for d, k in zip(pair(case.dilation), pair(case.kernel), strict=True))
         shape, padding = (*shape[:2], *(out + r for out, r in zip(case.out_size, reach, strict=True))), 0
-    settings = Settings(pair(case.stride), pair(padding), pair(case.dilation), case.groups)
+    settings = (pair(case.stride), pair(padding), pair(case.dilation), case.groups)
     channels_last = any(looks_channels_last(t.shape, t.stride()) for t in (x, w))
-    return describe(shape, w.shape, radius.shape, settings, channels_last, case.dtype, torch.device(device))
+    per = radius_kind(radius.shape, shape[0], w.shape)
+    problem = describe(shape, w.shape, per, *settings, channels_last, case.dtype, torch.device(device))
+    return problem._replace(bias=case.bias, tf32=case.tf32 and case.dtype == torch.float32)
+
+
+def encoded(tensors):
+    """Return the levels and the ring table that a backend's plan takes for these operands."""
+    return encode(2, tensors.x, tensors.w, tensors.radius, tensors.bias, tensors.scale)
 
 
 def refusal(backend, case, device):
     """Say why the backend declines the case. Call it inside the backend's rig."""
-    return None if backend == "auto" else registry.load(backend).refusal(problem_of(case, device))
+    return None if backend == "auto" else backends.load(backend).refusal(problem_of(case, device))
 
 
 def allowed_refusal(backend, case, device):
@@ -284,8 +295,13 @@ def _poisoned_allocations():
         return poisoned
 
     allocators = {name: poisoning(getattr(torch, name)) for name in ("empty", "empty_like", "empty_strided")}
-    with mock.patch.multiple(torch, **allocators):
+    memo.forget()  # A plan holds its allocators.
+    with (
+        mock.patch.multiple(torch, **allocators),
+        mock.patch.object(_compat, "empty_on_cpu", poisoning(_compat.empty_on_cpu)),
+    ):
         yield
+    memo.forget()
 
 
 def _well_posed(case, device):
@@ -305,16 +321,17 @@ def _well_posed(case, device):
 def _run_variant(backend, case, tensors, variant):
     """Call the backend itself for each pass that offers the variant. The other results are None."""
     assert case.batch and not isinstance(case.padding, str), "variants take a batch and numeric padding"
-    x, w, radius, bias, scale, dy = tensors
-    module, problem = registry.load(backend), problem_of(case, x.device)
+    x, w, _, bias, _, dy = tensors
+    module, problem = backends.load(backend), problem_of(case, x.device)
     assert module.refusal(problem) is None
     offered = [variant in module.variants(problem, which) for which in Pass]
     assert any(offered), f"{backend} has no variant {variant!r} for {case}"
     needs = (offered[1] and case.needs[0], offered[2] and case.needs[1], offered[2] and case.needs[2] and case.bias)
-    picks = (variant if offered[1] else None, variant if offered[2] else None)
+    firsts = plan.first_choices(backend, problem)
+    choices = tuple(plan.Choice(backend, variant) if yes else first for yes, first in zip(offered, firsts, strict=True))
     with torch.no_grad():
-        y = module.forward(problem, x, w, radius, bias, scale, variant) if offered[0] else None
-        gradients = module.backward(problem, dy, x, w, radius, scale, needs, picks) if any(needs) else (None,) * 3
+        y = module.plan_forward(problem, variant)(x, w, bias, *encoded(tensors)) if offered[0] else None
+        gradients = plan.bind_backward(problem, choices, needs)(dy, x, w, *encoded(tensors))
     return (y, *gradients), (offered[0], *needs)
 
 
@@ -356,7 +373,7 @@ def check_variants(backend, case, *, device=None):
     """`check` every variant of every pass, and return their names."""
     with rig(backend) if device is None else contextlib.nullcontext(device) as device, precision(case.tf32):
         problem = problem_of(case, device)
-        names = list(dict.fromkeys(name for which in Pass for name in registry.load(backend).variants(problem, which)))
+        names = list(dict.fromkeys(name for which in Pass for name in backends.load(backend).variants(problem, which)))
         for name in names:
             check(backend, case, name, device=device)
     return names

@@ -9,8 +9,8 @@ import sys
 
 from tqdm import tqdm
 
-from sdc_fast.backends import registry
-from sdc_fast.backends.protocol import Pass
+from sdc_fast import backends
+from sdc_fast.backends.base import Pass
 from tests import harness
 
 
@@ -20,7 +20,7 @@ def draw(backend, seed, device):
     case = harness.acceptable(backend, harness.random_case(rng, harness.simulated(backend)), device)
     if backend == "auto" or rng.random() < 0.5:
         return case, None
-    variants = registry.load(backend).variants(harness.problem_of(case, device), rng.choice(list(Pass)))
+    variants = backends.load(backend).variants(harness.problem_of(case, device), rng.choice(list(Pass)))
     return case, rng.choice(variants)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import sdc_fast
-from sdc_fast.backends import registry
+from sdc_fast import backends
 from tests import harness
 from tests.harness import Case
 
@@ -17,7 +17,7 @@ CASES = {
     "depthwise": SMALL.but(channels=3, groups=3, stride=(2, 1), layout="channels_last"),
     "per sample": SMALL.but(per="sample"),
 }
-KERNEL_BACKENDS = [name for name in registry.NAMES if name != "masked"]
+KERNEL_BACKENDS = [name for name in backends.NAMES if name != "masked"]
 
 
 def function_and_leaves(case, device, convolve):

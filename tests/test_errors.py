@@ -8,7 +8,6 @@ import torch
 
 import sdc_fast
 from sdc_fast import backends
-from sdc_fast.backends import registry
 from tests import harness
 from tests.harness import Case
 
@@ -98,7 +97,7 @@ def test_absurd_but_valid_geometry_is_right_or_refused(backend, device, case, gr
     harness.check(backend, case, device=device)
 
 
-@pytest.mark.parametrize("backend", [name for name in registry.NAMES if name != "masked"])
+@pytest.mark.parametrize("backend", [name for name in backends.NAMES if name != "masked"])
 def test_a_named_backend_says_why_it_refuses_and_never_hands_over(backend, device):
     case = Case(per="both")
     reason = harness.refusal(backend, case, device)

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from sdc_fast.backends import explain, select
+from sdc_fast import explain
+from sdc_fast._core import memo
 from tests import harness
 from tests.harness import Case
 
@@ -157,7 +158,7 @@ def test_a_captured_step_follows_new_operands(backend, device, case, remembered,
     with torch.cuda.stream(torch.cuda.Stream()):
         harness.run(backend, case, static)
     if remembered != "in memory":
-        select.cache_clear()
+        memo.forget()
     if remembered == "nowhere":
         monkeypatch.setenv("SDC_FAST_CACHE", str(tmp_path))
     graph = torch.cuda.CUDAGraph()
@@ -183,7 +184,7 @@ def test_tuning_leaves_both_global_generators_alone(tmp_path, monkeypatch):
 
 EXPLAINED_STEP = f"""
     import torch
-    from sdc_fast.backends import explain
+    from sdc_fast import explain
     from tests.harness import Case, check, operands
     case = {CASES[0].but(padding=0)!r}
     check("auto", case.but(tf32=True))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import sdc_fast
-from sdc_fast.backends import registry
+from sdc_fast import backends
 from tests import harness
 from tests.harness import Case
 
@@ -183,11 +183,11 @@ def test_a_gradient_shared_with_a_residual_branch_and_an_output_changed_in_place
     harness.assert_close(block(sdc_fast.conv2d, x, backend=backend), wanted, case.tolerance)
 
 
-@pytest.mark.parametrize("backend", registry.NAMES)
+@pytest.mark.parametrize("backend", backends.NAMES)
 @dense_and_depthwise
 @pytest.mark.parametrize("needs", [(True, False, False), (False, True, False), (False, False, True)], ids=str)
 def test_only_the_needed_gradients_are_computed(backend, device, base, needs):
-    module, computed = registry.load(backend), set()
+    module, computed = backends.load(backend), set()
     backward = module.backward
 
     def watched(*args, **keywords):
@@ -201,7 +201,7 @@ def test_only_the_needed_gradients_are_computed(backend, device, base, needs):
     assert computed == {needs}
 
 
-@pytest.mark.parametrize("backend", registry.NAMES)
+@pytest.mark.parametrize("backend", backends.NAMES)
 @pytest.mark.parametrize("case", [DENSE, DEPTHWISE, DENSE.but(per="sample", layout="channels_last")], ids=repr)
 def test_every_variant_that_tuning_may_pick(backend, device, require, case):
     require(case)

@@ -1,9 +1,9 @@
 // The kernels' one entry point. A call is a flat list of integers, built by sdc_fast/backends/cpu/launch.py.
 #pragma once
 
-#include "depthwise.h"
-#include "per_sample.h"
-#include "winograd.h"
+#include "depthwise/depthwise.h"
+#include "dense/per_sample.h"
+#include "dense/winograd.h"
 
 namespace sdc {
 

@@ -1,6 +1,21 @@
-"""The backends, and the choice among them."""
+"""The backends. Each is imported at first use, so `import sdc_fast` loads no compiler and no driver."""
 
-from sdc_fast.backends.explanation import explain
-from sdc_fast.backends.selection import check_name, select
+import functools
+import importlib
+from typing import TYPE_CHECKING, cast
 
-__all__ = ["check_name", "explain", "select"]
+if TYPE_CHECKING:
+    from sdc_fast.backends.base import Backend
+
+NAMES = ("triton", "cuda", "cpu", "masked")
+
+
+def check_name(name: str) -> str:
+    if name != "auto" and name not in NAMES:
+        raise ValueError(f"backend must be one of {('auto', *NAMES)}, got {name!r}")
+    return name
+
+
+@functools.cache
+def load(name: str) -> "Backend":
+    return cast("Backend", importlib.import_module(f"sdc_fast.backends.{name}"))

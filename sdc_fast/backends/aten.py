@@ -1,34 +1,43 @@
 """Calls torch's own convolution, and steers it around its faults on the CPU."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sdc_fast.backends.protocol import Needs
-from sdc_fast.problem import Problem, looks_channels_last
+from sdc_fast import _compat
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends.base import Needs
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
-_ONEDNN_DTYPES = {
-    torch.float32: _HAS_ONEDNN,
-    torch.bfloat16: _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-    torch.float16: _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-    torch.float64: False,
-}
+_ONEDNN_DTYPES = [dtype for dtype in (torch.float32, torch.bfloat16, torch.float16) if _compat.onednn_supports(dtype)]
 # torch does not give oneDNN a single image of up to this many elements.
 _SMALL_IMAGE = 20480
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:
-    return _ONEDNN_DTYPES[dtype] and bool(torch.backends.mkldnn.enabled)
+    return dtype in _ONEDNN_DTYPES and bool(torch.backends.mkldnn.enabled)
 
 
 def needs_float32(problem: Problem) -> bool:
     """Say whether torch would add in a half-precision type, as its CPU convolution does without oneDNN."""
     if problem.dtype.itemsize != 2 or problem.device.type != "cpu":
         return False
-    small = problem.batch == 1 and problem.in_channels * problem.in_size[0] * problem.in_size[1] <= _SMALL_IMAGE
+    small = problem.batch == 1 and problem.in_channels * math.prod(problem.in_size) <= _SMALL_IMAGE
     return small or not uses_onednn(problem.dtype)
+
+
+def needs_channels_first(problem: Problem) -> bool:
+    """Say whether one of two faults of torch 2.14 on channels-last maps could strike.
+
+    Its own weight gradient is wrong for one grouped sample, which a batch folded into groups is too. And oneDNN's
+    backward pass crashes on a strided 1x1 kernel with less than a vector of channels.
+    """
+    if problem.device.type != "cpu" or not (problem.channels_last or problem.per in ("sample", "both")):
+        return False
+    grouped_sample = problem.per in ("sample", "both") or (problem.groups > 1 and problem.batch == 1)
+    wrong = grouped_sample and not uses_onednn(torch.float32 if needs_float32(problem) else problem.dtype)
+    return wrong or (problem.taps == 1 and max(problem.stride) > 1 and problem.group_channels < 16)
 
 
 def convolve(problem: Problem, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,12 +52,7 @@ def gradients(problem: Problem, dy: Tensor, x: Tensor, kernel: Tensor, needs: Ne
 
 
 def _arguments(problem: Problem, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
+    if needs_channels_first(problem):
+        x, kernel = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, kernel))
     groups = x.shape[1] // problem.group_channels
-    if x.is_cpu:
-        # Two faults of torch 2.14 on channels-last maps: its own weight gradient is wrong for one grouped sample,
-        # and oneDNN's backward pass crashes on a strided 1x1 kernel with less than a vector of channels.
-        wrong = groups > 1 and not uses_onednn(x.dtype) and x.shape[0] == 1
-        crashes = problem.kernel_size == (1, 1) and problem.stride != (1, 1) and problem.group_channels < 16
-        if (wrong or crashes) and any(looks_channels_last(t.shape, t.stride()) for t in (x, kernel)):
-            x, kernel = (t.clone(memory_format=torch.contiguous_format) for t in (x, kernel))
-    return x, kernel, (problem.stride, problem.padding, problem.dilation, False, (0, 0), groups)
+    return x, kernel, (problem.stride, problem.padding, problem.dilation, False, (0,) * problem.rank, groups)

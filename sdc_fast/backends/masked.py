@@ -1,16 +1,30 @@
-"""torch's own convolution on masked weights. Every step is a plain, differentiable PyTorch operation."""
+"""torch's own convolution on masked weights, in one to three dimensions.
 
+Every step is a plain, differentiable operation, so the forward pass may be traced, or recorded by autograd. It also
+takes an empty batch, and a weight that autocast has not yet narrowed.
+"""
+
+import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 
-from sdc_fast import ring_tables
+from sdc_fast._core import gate
+from sdc_fast._core.levels import RingTable, level_shape, rings_of_taps
+from sdc_fast._core.problem import Problem
+from sdc_fast._core.watchers import is_traced
 from sdc_fast.backends import aten
-from sdc_fast.backends.protocol import Gradients, Needs, Pass, Picks
-from sdc_fast.problem import Problem
+from sdc_fast.backends.base import Backward, Forward, Gradients, Needs, Pass, Picks
 from sdc_fast.rings import scale_dtype
+
+CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+
+# ReLU's backward pass keeps its first argument where the second is above the third. Unlike `torch.where` it needs no
+# tensor of zeros, which on a GPU is a launch in each direction, and on a CPU it is vectorised.
+_keep_above = torch.ops.aten.threshold_backward.default
+_JUST_BELOW_ZERO = -torch.finfo(torch.float32).tiny
 
 
 def refusal(problem: Problem) -> str | None:
@@ -23,137 +37,149 @@ def variants(problem: Problem, which: Pass) -> Sequence[str]:
         return ("shared",)
     if problem.per == "both":
         return ("grouped",)
-    taps = problem.group_channels * problem.kernel_size[0] * problem.kernel_size[1]
     # Folding copies the weight for each sample, which pays while a filter is small beside its output map.
-    folds = taps <= 4 * problem.out_size[0] * problem.out_size[1] or problem.group_channels == 1
+    folds = problem.group_channels * problem.taps <= 4 * math.prod(problem.out_size) or problem.group_channels == 1
     return ("grouped", "rings") if folds else ("rings", "grouped")
 
 
+def plan_forward(problem: Problem, variant: str) -> Forward:
+    awkward = problem.dtype == torch.float16 or aten.needs_float32(problem) or aten.needs_channels_first(problem)
+    if (
+        variant != "shared"
+        or awkward
+        or problem.batch == 0
+        or problem.device.type not in ("cpu", "cuda")
+        or is_traced()
+    ):
+        return functools.partial(forward, problem, variant)
+    convolve, options = (
+        CONVOLUTIONS[problem.rank - 1],
+        (problem.stride, problem.padding, problem.dilation, problem.groups),
+    )
+    kernel_size, dtype, memory_format, whole = problem.kernel_size, problem.dtype, problem.memory_format, problem.whole
+
+    def shared(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
+        """`forward` for the usual case, in as few operations as a bare mask takes."""
+        if not whole:
+            cutoffs, factors = rings.by_tap(kernel_size)
+            w = _keep_above(w * factors if rings.scaled else w, levels - cutoffs, _JUST_BELOW_ZERO)
+        return convolve(x, w if w.dtype == dtype else w.to(dtype), bias, *options).contiguous(
+            memory_format=memory_format
+        )
+
+    return shared
+
+
+def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
+    if picks[0] == picks[1] or not (needs[0] and needs[1]):
+        return functools.partial(backward, problem, picks[0 if needs[0] else 1], needs)
+    for_input = plan_backward(problem, picks, (True, False, False))
+    for_weight = plan_backward(problem, picks, (False, True, False))
+    return lambda *operands: (for_input(*operands)[0], for_weight(*operands)[1], None)
+
+
 def forward(
-    problem: Problem,
-    x: Tensor,
-    w: Tensor,
-    radius: Tensor,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    variant: str | None = None,
+    problem: Problem, variant: str, x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable
 ) -> Tensor:
-    variant = variant or variants(problem, Pass.FORWARD)[0]
-    rings, radius, factors = _per_tap(problem, radius, scale, variant)
     if aten.needs_float32(problem):
-        x, w, bias = x.float(), w.float(), None if bias is None else bias.float()
+        x, w, bias = x.float(), w.to(problem.dtype).float(), None if bias is None else bias.float()
+    levels, cutoffs, factors = _per_tap(problem, levels, rings)
     if variant == "rings":
         parts = [
-            torch.where(kept, aten.convolve(problem, x, _select(w, live, factors), None), 0)
-            for live, kept in _ring_by_ring(problem, rings, radius)
+            torch.where(kept, aten.convolve(problem, x, _select(w, live, factors, x.dtype), None), 0)
+            for live, kept in _ring_by_ring(problem, levels, rings)
         ]
         y = sum(parts[1:], parts[0].to(scale_dtype(problem.dtype)))
     else:
-        kernel = _select(w, _live(problem, rings, radius), factors)
-        guarded = problem.dtype == torch.float16 and torch.is_grad_enabled()
+        kernel = w.to(x.dtype) if problem.whole else _select(w, levels >= cutoffs, factors, x.dtype)
+        guarded = problem.dtype == torch.float16 and torch.is_grad_enabled() and not problem.whole
         if variant == "shared" and not guarded:
             return _formatted(problem, aten.convolve(problem, x, kernel, bias))
         if variant == "shared":
             y = aten.convolve(problem, x, kernel, None)
         else:
-            y = aten.convolve(problem, _fold(x), _fold_kernels(kernel), None).reshape(problem.output_shape)
+            y = aten.convolve(problem, _fold(x), kernel.flatten(0, 1), None).reshape(problem.output_shape)
         if guarded:
-            y = _without_empty_filters(problem, y, radius)
-    return _formatted(problem, y if bias is None else y + bias[:, None, None])
+            y = _without_empty_filters(problem, y, levels, rings)
+    return _formatted(problem, y if bias is None else y + bias.view(-1, *[1] * problem.rank))
 
 
 def backward(
-    problem: Problem,
-    dy: Tensor,
-    x: Tensor,
-    w: Tensor,
-    radius: Tensor,
-    scale: Tensor | None,
-    needs: Needs,
-    picks: Picks = (None, None),
+    problem: Problem, variant: str, needs: Needs, dy: Tensor, x: Tensor, w: Tensor, levels: Tensor, rings: RingTable
 ) -> Gradients:
-    if picks[0] != picks[1] and needs[0] and needs[1]:
-        dx = backward(problem, dy, x, w, radius, scale, (True, False, False), picks)[0]
-        return dx, *backward(problem, dy, x, w, radius, scale, (False, True, needs[2]), picks)[1:]
-    db = dy.sum((0, 2, 3)) if needs[2] else None
-    if not (needs[0] or needs[1]):
-        return None, None, db
-    variant = picks[0 if needs[0] else 1] or variants(problem, Pass.INPUT_GRADIENT)[0]
-    rings, radius, factors = _per_tap(problem, radius, scale, variant)
     if aten.needs_float32(problem):
         dy, x, w = dy.float(), x.float(), w.float()
+    if problem.whole:
+        dx_whole, dw_whole = aten.gradients(problem, dy, x, w, needs)
+        return (
+            _formatted(problem, dx_whole) if needs[0] else None,
+            _formatted(problem, dw_whole) if needs[1] else None,
+            None,
+        )
+    levels, cutoffs, factors = _per_tap(problem, levels, rings)
+
+    def select(kernel: Tensor, live: Tensor) -> Tensor:
+        return _select(kernel, live, factors, x.dtype)
+
     terms: Iterable[tuple[Tensor, Tensor]]
     if variant == "rings":
-        terms = ((live, torch.where(kept, dy, 0)) for live, kept in _ring_by_ring(problem, rings, radius))
+        terms = ((live, torch.where(kept, dy, 0)) for live, kept in _ring_by_ring(problem, levels, rings))
     else:
-        used = _without_empty_filters(problem, dy, radius) if problem.dtype == torch.float16 else dy
-        terms = [(_live(problem, rings, radius), used)]
+        used = _without_empty_filters(problem, dy, levels, rings) if problem.dtype == torch.float16 else dy
+        terms = [(levels >= cutoffs, used)]
     dx = dw = None
     for live, used in terms:
         if variant == "grouped":
-            kernels = _select(w, live, factors)
-            dx_part, dw_part = aten.gradients(problem, _fold(used), _fold(x), _fold_kernels(kernels), needs)
+            kernels = select(w, live)
+            folded = kernels.reshape(-1, *kernels.shape[2:])
+            dx_part, dw_part = aten.gradients(problem, _fold(used), _fold(x), folded, needs)
             dx = dx_part.reshape(problem.input_shape) if needs[0] else None
-            dw = _select(dw_part.reshape(kernels.shape), live, factors).sum(0) if needs[1] else None
+            dw = select(dw_part.reshape(kernels.shape), live).sum(0) if needs[1] else None
             continue
         # Without an input gradient only the kernel's shape is read.
-        dx_part, dw_part = aten.gradients(problem, used, x, _select(w, live, factors) if needs[0] else w, needs)
+        dx_part, dw_part = aten.gradients(problem, used, x, select(w, live) if needs[0] else w, needs)
         if needs[0]:
             dx = dx_part if dx is None else dx.to(scale_dtype(problem.dtype)) + dx_part
         if needs[1]:
-            dw_part = _select(dw_part, live, factors)
-            dw = dw_part if dw is None else dw + dw_part
-    return None if dx is None else _formatted(problem, dx), None if dw is None else _formatted(problem, dw), db
+            dw = select(dw_part, live) if dw is None else dw + select(dw_part, live)
+    return None if dx is None else _formatted(problem, dx), None if dw is None else _formatted(problem, dw), None
 
 
-def _per_tap(
-    problem: Problem, radius: Tensor, scale: Tensor | None, variant: str
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return rings, radii and factors that broadcast over the weight, or over one weight a sample if not shared."""
-    samples = () if variant == "shared" else (problem.batch,)
+def _per_tap(problem: Problem, levels: Tensor, rings: RingTable) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return levels, cutoffs and factors that broadcast over the weight, or over one weight a sample if not shared."""
     if problem.batch == 0:
-        radius = radius.new_zeros(problem.out_channels)
-    rings = ring_tables.table(problem)
-    return rings, radius.view(*samples, problem.out_channels, -1, 1, 1), None if scale is None else scale.take(rings)
+        levels = levels.new_zeros(level_shape("filter", 0, problem.weight_shape))
+    cutoffs, factors = rings.by_tap(problem.kernel_size)
+    return levels, cutoffs, factors if rings.scaled else None
 
 
-def _live(problem: Problem, rings: Tensor, radius: Tensor) -> Tensor:
-    return rings < radius if problem.radius_offset else rings <= radius
-
-
-def _ring_by_ring(problem: Problem, rings: Tensor, radius: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _ring_by_ring(problem: Problem, levels: Tensor, rings: RingTable) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield, for each ring, its taps that are live in some sample and the outputs that keep it."""
+    ring_of_tap = rings_of_taps(problem.kernel_size, problem.device)
     for ring in range(problem.outer_ring + 1):
-        kept = radius[:, :, 0] >= ring + problem.radius_offset
-        yield (rings == ring) & kept.any(0)[..., None], kept
+        kept = levels >= rings.values[0, ring]
+        yield (ring_of_tap == ring) & kept.any(0), kept[:, :, 0]
 
 
-def _select(w: Tensor, live: Tensor, factors: Tensor | None) -> Tensor:
+def _select(w: Tensor, live: Tensor, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
     kernel = torch.where(live, w, 0)
-    if factors is None:
-        return kernel
-    return kernel * factors if factors.dtype == w.dtype else (kernel * factors).to(w.dtype)
+    return (kernel if factors is None else kernel * factors).to(dtype)
 
 
-def _without_empty_filters(problem: Problem, maps: Tensor, radius: Tensor) -> Tensor:
+def _without_empty_filters(problem: Problem, maps: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
     """Zero the maps of filters with no taps: in float16 their gradient overflows, and zero times that is NaN."""
-    return torch.where((radius >= problem.radius_offset).any(-3), maps, 0)
+    return torch.where((levels >= rings.values[0, 0]).any(-1 - problem.rank), maps, 0)
 
 
 def _fold(maps: Tensor) -> Tensor:
     return maps.reshape(1, -1, *maps.shape[2:])
 
 
-def _fold_kernels(kernels: Tensor) -> Tensor:
-    return kernels.reshape(-1, *kernels.shape[2:])
-
-
 def _formatted(problem: Problem, result: Tensor) -> Tensor:
-    if result.dtype != problem.dtype:
-        result = result.to(problem.dtype)
-    if not torch.compiler.is_compiling():
-        if is_legacy_batchedtensor(result):  # Batched gradients know no memory format.
+    result = result.to(problem.dtype)
+    if not is_traced():
+        if gate.why_closed(result):  # Batched gradients know no memory format.
             return result
-        if result._is_view():
+        if result._base is not None:
             return result.clone(memory_format=problem.memory_format)
     return result.contiguous(memory_format=problem.memory_format)

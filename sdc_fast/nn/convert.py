@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from sdc_fast.arguments import pair
+from sdc_fast._core.checks import sizes as per_axis
 from sdc_fast.backends import check_name
 from sdc_fast.nn.mixconv import MixConv2d
 from sdc_fast.nn.sdconv import SDConv2d, check_factor, check_per
@@ -153,7 +153,7 @@ def _reason_to_skip(layer: nn.Conv2d) -> str | None:
     """Apply the default rule."""
     if max(layer.kernel_size) == 1:
         return "1x1 kernel"
-    strides, sizes = pair("stride", layer.stride), pair("kernel_size", layer.kernel_size)
+    strides, sizes = per_axis("stride", layer.stride, 2), per_axis("kernel_size", layer.kernel_size, 2)
     if strides[0] >= sizes[0] and strides[1] >= sizes[1]:
         return "patch embedding"
     return "stem" if layer.in_channels <= STEM_CHANNELS else None

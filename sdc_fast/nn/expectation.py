@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdc_fast import functional
+from sdc_fast._core.problem import Settings, Sizes
 from sdc_fast.nn.sdconv import SDConv2d
-from sdc_fast.problem import Pair, Settings
 from sdc_fast.rings import drop_probabilities, outer_ring, scale_dtype
 
 Activation = Callable[[Tensor], Tensor]
@@ -83,7 +83,7 @@ def _outputs_by_radius(
     yield before
 
 
-def _ring_parts(ring: int, height: int, width: int) -> Iterator[tuple[Pair, Pair]]:
+def _ring_parts(ring: int, height: int, width: int) -> Iterator[tuple[Sizes, Sizes]]:
     """Cover a ring by centred grids of taps, each given by the size that it spans and its step.
 
     They are its top and bottom rows, and what is left of its side columns.
@@ -99,7 +99,7 @@ def _ring_parts(ring: int, height: int, width: int) -> Iterator[tuple[Pair, Pair
         yield (inner_rows, columns), (1, columns - 1)
 
 
-def _convolve_part(x: Tensor, w: Tensor, size: Pair, step: Pair, settings: Settings) -> Tensor:
+def _convolve_part(x: Tensor, w: Tensor, size: Sizes, step: Sizes, settings: Settings) -> Tensor:
     """Convolve with one grid of taps: a smaller kernel, with more dilation and less padding."""
     top, left = ((k - n) // 2 for k, n in zip(w.shape[2:], size, strict=True))
     kernel = w[:, :, top : top + size[0] : step[0], left : left + size[1] : step[1]]
@@ -107,10 +107,9 @@ def _convolve_part(x: Tensor, w: Tensor, size: Pair, step: Pair, settings: Setti
     if min(rows, columns) < 0:
         x, rows, columns = F.pad(x, (columns, columns, rows, rows)), 0, 0
     dilation = (settings.dilation[0] * step[0], settings.dilation[1] * step[1])
-    whole = torch.full(w.shape[:1], max(size), device=w.device)
     # Plain operations: a GPU would otherwise tune kernels for each of these shapes.
-    return functional.convolve(
-        x, kernel, whole, None, None, Settings(settings.stride, (rows, columns), dilation, settings.groups), "masked"
+    return functional.conv2d(
+        x, kernel, None, None, settings.stride, (rows, columns), dilation, settings.groups, backend="masked"
     )
 
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdc_fast import functional
-from sdc_fast.arguments import integer, pair
+from sdc_fast._compat import is_exporting
+from sdc_fast._core.checks import integer, sizes
+from sdc_fast._core.watchers import is_traced
 from sdc_fast.backends import check_name
-from sdc_fast.modes import is_exporting, is_traced
 from sdc_fast.nn.base import Layer
-from sdc_fast.problem import Settings
 from sdc_fast.rings import tap_rings
 
 
@@ -50,7 +50,7 @@ class MixConv2d(Layer):
             raise TypeError(f"kernel_sizes must be a sequence of integers, got {kernel_sizes!r}")
         self.kernel_sizes = [integer("kernel_sizes", size) for size in kernel_sizes]
         self.channels = integer("channels", channels)
-        self.stride = pair("stride", stride)
+        self.stride = sizes("stride", stride, 2)
         self.backend = check_name(backend)
         if not kernel_sizes or any(size < 1 or size % 2 == 0 for size in kernel_sizes):
             raise ValueError(f"kernel_sizes must be one or more positive odd integers, got {kernel_sizes!r}")
@@ -111,8 +111,9 @@ class MixConv2d(Layer):
             self._keep_radius(weight.device)
         radius = self._derived if self._derived.device == weight.device else self._radius(weight.device)
         padding = weight.shape[-1] // 2
-        settings = Settings(self.stride, (padding, padding), (1, 1), self.channels)
-        return functional.convolve(input, weight, radius, self.bias, None, settings, self.backend)
+        return functional.conv2d(
+            input, weight, radius, self.bias, self.stride, padding, 1, self.channels, backend=self.backend
+        )
 
     def _size_by_size(self, input: Tensor) -> Tensor:
         """Run one standard convolution a size, for runtimes that do not have this package."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sdc_fast._compat import in_backward_pass
 from sdc_fast.rings import drop_probabilities, scale_dtype
 
 
@@ -57,7 +58,7 @@ class OddsKeeper:
         if self.fixed_address and torch.cuda.is_current_stream_capturing():
             return Odds(self.for_graphs.drop, self.for_graphs.scale.clone())  # The backward may be a later graph.
         # A forward pass inside a backward pass is a checkpoint being recomputed, and must repeat the first one.
-        if torch._C._current_graph_task_id() < 0:
+        if not in_backward_pass():
             self.last_used = self.current
         return self.last_used
 

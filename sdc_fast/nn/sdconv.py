@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sdc_fast import functional
-from sdc_fast.arguments import pad_by_name, pair
+from sdc_fast._core.arguments import resolve_padding, settle
+from sdc_fast._core.call import convolve
+from sdc_fast._core.draw import draw_levels
+from sdc_fast._core.levels import RingTable, level_shape
+from sdc_fast._core.problem import Settings
+from sdc_fast._core.watchers import is_traced
 from sdc_fast.backends import check_name
-from sdc_fast.modes import is_traced
 from sdc_fast.nn.base import Layer
 from sdc_fast.nn.odds import Odds, OddsKeeper, make_odds
-from sdc_fast.problem import Settings
-from sdc_fast.rings import check_rate, draw_live_rings, outer_ring
+from sdc_fast.rings import check_rate, outer_ring
 
 PERS = ("filter", "sample", "connection")
 
@@ -145,30 +147,21 @@ class SDConv2d(Layer, nn.Conv2d):
         weight = self.weight
         if not (self.training if self._sampling is None else self._sampling):
             return self._conv_forward(input, weight, self.bias)
-        filters, channels, height, width = weight.shape
-        drop, scale = self._odds(weight, (max(height, width) - 1) // 2)
-        if self._per == "filter":
-            shape: tuple[int, ...] = (filters,)
-        elif self._per == "sample":
-            shape = (input.shape[0] if input.dim() == 4 else 1, filters, 1)
-        else:
-            shape = (1, filters, channels)
+        drop, scale = self._odds(weight, outer_ring(weight.shape[2:]))
+        shape = level_shape(self._per, input.shape[0] if input.dim() == 4 else 1, weight.shape)
         input, settings = self._pad(input, weight)
-        return functional.convolve(
-            input, weight, draw_live_rings(shape, drop), self.bias, scale, settings, self._backend
-        )
+        rings = RingTable(torch.stack((drop.to(scale.dtype), scale)))
+        return convolve(input, weight, self.bias, draw_levels(shape, weight.device), rings, settings)
 
     def _pad(self, input: Tensor, weight: Tensor) -> tuple[Tensor, Settings]:
         """Apply the padding that kernels cannot. Settings are read at each call, since model surgery edits them."""
-        stride, dilation = pair("stride", self.stride), pair("dilation", self.dilation)
-        if self.padding_mode != "zeros":
-            input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), (0, 0)
-        elif isinstance(self.padding, str):
-            input, padding = pad_by_name(input, self.padding, weight.shape[2:], stride, dilation)
-        else:
-            padding = pair("padding", self.padding)
         tuning_rate = self._tuning_rate if weight.is_cuda else None
-        return input, Settings(stride, padding, dilation, self.groups, 1, tuning_rate)
+        settings = settle(2, self.stride, self.padding, self.dilation, self.groups, self._backend, tuning_rate)
+        if self.padding_mode != "zeros":
+            padded = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
+            return padded, settings._replace(padding=(0, 0))
+        padding, (rows, columns) = resolve_padding(settings, weight.shape[2:])
+        return F.pad(input, (0, columns, 0, rows)) if rows or columns else input, settings._replace(padding=padding)
 
     def extra_repr(self) -> str:
         options = (("rate", self._rate, None), ("per", self._per, "filter"), ("backend", self._backend, "auto"))

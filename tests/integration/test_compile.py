@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import sdc_fast
 from sdc_fast import autograd, backends, functional, ops
+from sdc_fast._core.problem import Problem, Settings
 from sdc_fast.nn import odds
-from sdc_fast.problem import Problem, Settings
 from tests import harness
 from tests.nn.models import assert_same, images, on_each_backend, oracle, small_model, step
 

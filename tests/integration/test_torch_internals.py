@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from sdc_fast._core.modes import never_compiled
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
-
-from sdc_fast.modes import never_compiled
 
 X = torch.ones(2)
 

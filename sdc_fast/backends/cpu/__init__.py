@@ -4,10 +4,11 @@ import math
 
 from torch import Tensor
 
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends import _unported
+from sdc_fast.backends.base import Gradients, Needs, Pass, Picks
 from sdc_fast.backends.cpu import launch
 from sdc_fast.backends.cpu.rule import pays, variants
-from sdc_fast.backends.protocol import Gradients, Needs, Pass, Picks
-from sdc_fast.problem import Problem
 
 __all__ = ["backward", "forward", "pays", "refusal", "variants"]
 
@@ -64,3 +65,6 @@ def backward(
     if needs[0] and not (needs[1] and for_dx == for_dw):
         launch.run(problem, for_dx, radius, scale, x, dy, w, None, dx)
     return dx, dw, dy.sum((0, 2, 3)) if needs[2] and fused_dbias is None else fused_dbias
+
+
+plan_forward, plan_backward = _unported.plans(forward, backward)

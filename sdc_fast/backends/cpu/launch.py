@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sdc_fast.problem import Problem
+from sdc_fast._core.problem import Problem
 
 ALGORITHMS = ("direct", "winograd", "depthwise")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -78,7 +78,7 @@ def run(
 def _header(problem: Problem, algorithm: str) -> tuple[tuple[int, ...], int]:
     p = problem
     down, across = zip(p.in_size, p.out_size, p.kernel_size, p.stride, p.padding, p.dilation, strict=True)
-    kinds = (ALGORITHMS.index(algorithm), DTYPES.index(p.dtype), PERS.index(p.per), p.radius_offset)
+    kinds = (ALGORITHMS.index(algorithm), DTYPES.index(p.dtype), PERS.index(p.per), 0)
     # Moving an output or a weight counts as 16 multiplications.
     outputs, taps = p.batch * p.out_size[0] * p.out_size[1], p.group_channels * p.kernel_size[0] * p.kernel_size[1]
     work = p.out_channels * (outputs + 16) * (taps + 16)

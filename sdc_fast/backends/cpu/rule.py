@@ -10,10 +10,10 @@ import math
 
 import torch
 
+from sdc_fast._core.problem import Problem
 from sdc_fast.backends import aten
+from sdc_fast.backends.base import Needs, Pass
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
-from sdc_fast.backends.protocol import Pass
-from sdc_fast.problem import Problem
 
 PRICES = {
     "direct": {"product": 0.055, "run": 0.069, "move": 7.1, "weight": 3.4, "pixel": 2.0, "group": 3100, "call": 41e3},
@@ -82,8 +82,8 @@ def variants(problem: Problem, which: Pass) -> tuple[str, ...]:
     return tuple(sorted(estimates.keys() - {"masked"}, key=lambda name: (estimates[name], name)))
 
 
-def pays(problem: Problem, which: Pass) -> bool:
-    best, estimates = variants(problem, which)[0], costs(problem)
+def pays(problem: Problem, needs: Needs) -> bool:
+    best, estimates = variants(problem, Pass.FORWARD)[0], costs(problem)
     if problem.dtype != torch.float32 and aten.uses_onednn(problem.dtype):
         return best == "depthwise"  # oneDNN has instructions for dense products in this dtype, and we use float32.
     return problem.per == "sample" or _lead(problem, best) * estimates[best] < estimates["masked"]

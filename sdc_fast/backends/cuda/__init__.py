@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends import _unported
+from sdc_fast.backends.base import Gradients, Needs, Pass, Picks
 from sdc_fast.backends.cuda import plans
 from sdc_fast.backends.cuda.program import ELEMENT_TYPES
-from sdc_fast.backends.protocol import Gradients, Needs, Pass, Picks
-from sdc_fast.problem import Problem
 
 if TYPE_CHECKING:
     from sdc_fast.backends.cuda.driver import Card, Kernel
@@ -117,3 +118,6 @@ def _card(device: torch.device) -> "Card | str":
         return f"it needs cuda-bindings: pip install 'cuda-bindings=={major}.*' ({error})"
     except RuntimeError as error:  # Also how cuda-bindings reports a library that it cannot find.
         return str(error)
+
+
+plan_forward, plan_backward = _unported.plans(forward, backward)

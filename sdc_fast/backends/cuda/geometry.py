@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from sdc_fast.backends.protocol import Pass
-from sdc_fast.problem import Problem
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends.base import Pass
 
 WARP = 32
 # Four warps, one for each scheduler of a multiprocessor. Small blocks keep several resident, so that one's loads

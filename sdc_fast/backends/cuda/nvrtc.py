@@ -5,7 +5,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from sdc_fast.backends import store
+from sdc_fast._dispatch import cache
 from sdc_fast.backends.cuda.program import Program, files
 
 # The second option spares every function and lambda its __device__.
@@ -26,10 +26,10 @@ def architectures() -> list[int]:
 def cubin(program: Program, architecture: int) -> bytes:
     """Return the program's machine code, from the disk if some process has compiled it before."""
     key = repr(("cubin", version(), architecture, OPTIONS, program.text, files()))
-    code = store.read(key)
+    code = cache.read(key)
     if code is None:
         code = build(program, architecture)[0]
-        store.write(key, code)
+        cache.write(key, code)
     return code
 
 

@@ -4,11 +4,11 @@ import functools
 import math
 from typing import NamedTuple
 
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cuda import lanes, strips
 from sdc_fast.backends.cuda.geometry import THREADS, WARP, Tiling, View, ceil_div, view
 from sdc_fast.backends.cuda.program import Program
-from sdc_fast.backends.protocol import Pass
-from sdc_fast.problem import Problem
 
 # The longest run of terms that one float32 sum of a weight gradient should take.
 LONGEST_SUM = 2048
@@ -120,7 +120,7 @@ def _program(problem: Problem, seen: View, kernel: str, constants: dict[str, int
     shape: dict[str, int] = {
         "TRANSPOSED": seen.rows.transposed,
         "CHANNELS_LAST": problem.channels_last,
-        "RADIUS_OFFSET": problem.radius_offset,
+        "RADIUS_OFFSET": 0,
         "GROUPS": problem.groups,
         "GROUP_CHANNELS": problem.group_channels,
         "GROUP_FILTERS": problem.group_filters,

@@ -1,7 +1,7 @@
 """A kernel with its constants, and the source text that they make."""
 
 import functools
-from importlib import resources
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ class Program(NamedTuple):
 @functools.cache
 def files() -> dict[str, str]:
     """Return the text of each file in csrc/cuda, by name."""
-    folder = resources.files("sdc_fast.backends.cuda") / "kernels"
+    here = Path(__file__).parent
+    folder = here / "kernels" if (here / "kernels").is_dir() else here.parents[2] / "csrc" / "cuda"  # A wheel; a clone.
     found = sorted(entry.name for entry in folder.iterdir() if entry.name.endswith((".cu", ".cuh")))
     return {name: (folder / name).read_text(encoding="utf-8") for name in found}

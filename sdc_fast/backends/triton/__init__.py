@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from sdc_fast.backends.protocol import Gradients, Needs, Pass, Picks
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends import _unported
+from sdc_fast.backends.base import Gradients, Needs, Pass, Picks
 from sdc_fast.backends.triton import device, tiles
-from sdc_fast.problem import Problem
 
 if TYPE_CHECKING:
     from sdc_fast.backends.triton.plans import BackwardPlan, ForwardPlan
@@ -73,3 +74,6 @@ def _backward_plan(problem: Problem, tf32: bool, picks: Picks, needs: Needs, *ab
     from sdc_fast.backends.triton.plans import BackwardPlan
 
     return BackwardPlan(problem, tf32, picks, needs)
+
+
+plan_forward, plan_backward = _unported.plans(forward, backward)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from sdc_fast.problem import Problem
+from sdc_fast._core.problem import Problem
 
 # Offsets take 64 bits from here on: half of what 32 bits hold, which leaves room for a tile's overhang.
 WIDE_FROM = 2**30
@@ -66,7 +66,7 @@ def describe_layer(problem: Problem, tf32: bool) -> Layer:
         problem.group_filters,
         problem.per == "sample",
         problem.per == "connection",
-        problem.radius_offset,
+        0,
         problem.channels_last,
         largest >= WIDE_FROM,
         tf32,

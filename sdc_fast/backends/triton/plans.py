@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdc_fast.backends.protocol import Gradients, Needs, Pass, Picks
+from sdc_fast._core.problem import Problem, Sizes
+from sdc_fast.backends.base import Gradients, Needs, Pass, Picks
 from sdc_fast.backends.triton import device
 from sdc_fast.backends.triton.kernels import dense, depthwise, staging
 from sdc_fast.backends.triton.launch import Launch
 from sdc_fast.backends.triton.layer import Layer, describe_layer
 from sdc_fast.backends.triton.tiles import MOST_SORTED, Strips, Tile, cdiv, cover, offers
-from sdc_fast.problem import Pair, Problem
 from sdc_fast.rings import scale_dtype
 
 # Up to this many weights a tap stay in L1, where gathering them from an NCHW weight costs less than a copy's launch.
@@ -230,13 +230,13 @@ def _sizes(problem: Problem) -> tuple[int, ...]:
     return problem.batch, *problem.in_size, *problem.out_size
 
 
-def _pixel_tiles(problem: Problem, size: Pair, tile: Tile) -> int:
+def _pixel_tiles(problem: Problem, size: Sizes, tile: Tile) -> int:
     if problem.per == "sample":
         return problem.batch * cdiv(math.prod(size), tile.pixels)
     return cdiv(problem.batch * math.prod(size), tile.pixels)
 
 
-def _strip_tiles(problem: Problem, size: Pair, tile: Strips, phases: int) -> int:
+def _strip_tiles(problem: Problem, size: Sizes, tile: Strips, phases: int) -> int:
     along = int(problem.channels_last)
     return cdiv(problem.batch * cdiv(size[along], tile.run) * cdiv(size[1 - along], phases), tile.strips) * phases
 

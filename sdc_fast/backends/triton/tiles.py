@@ -6,9 +6,9 @@ Each offer costs the tuner a compilation, so a pass has at most three.
 import math
 from typing import NamedTuple
 
-from sdc_fast.backends.protocol import Pass
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends.base import Pass
 from sdc_fast.backends.triton import device
-from sdc_fast.problem import Problem
 
 # Tensor cores take no shorter side.
 LEAST_SIDE = 16

@@ -1,7 +1,7 @@
 import pytest
 
 from sdc_fast.backends import cpu
-from sdc_fast.backends.protocol import Pass
+from sdc_fast.backends.base import Pass
 from tests.harness import Case, problem_of
 
 LAYER = Case(batch=32, channels=128, filters=128, size=28)

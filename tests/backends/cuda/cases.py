@@ -2,7 +2,7 @@
 
 import torch
 
-from sdc_fast.problem import Settings, describe
+from sdc_fast._core.problem import Settings, describe
 from tests.harness import Case, pair
 
 LAST = {"layout": "channels_last", "weight_layout": "channels_last"}

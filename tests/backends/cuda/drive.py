@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 from sdc_fast.backends import cuda
+from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cuda import driver, plans
-from sdc_fast.backends.protocol import Pass
 from tests import harness
 from tests.backends.cuda import rig
 

@@ -15,7 +15,8 @@ from unittest import mock
 
 import torch
 
-from sdc_fast.backends import cuda, select
+from sdc_fast._core import memo
+from sdc_fast.backends import cuda
 from sdc_fast.backends.cuda import plans
 from sdc_fast.backends.cuda.program import files
 
@@ -63,7 +64,8 @@ def installed(card):
     """Have the backend run CPU tensors on ``card``."""
 
     def forget():
-        for cached in (select, cuda.load_kernels, plans.tilings):
+        memo.forget()
+        for cached in (cuda.load_kernels, plans.tilings):
             cached.cache_clear()
 
     real = cuda._card

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
+from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cuda import plans
-from sdc_fast.backends.protocol import Pass
 from tests import harness
 from tests.backends.cuda import offline
 from tests.backends.cuda.cases import BFLOAT, HALF, LAST, REAL, SMALL, problem_of

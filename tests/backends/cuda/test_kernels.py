@@ -9,8 +9,8 @@ import torch
 
 import sdc_fast
 from sdc_fast.backends import cuda
+from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cuda import plans
-from sdc_fast.backends.protocol import Pass
 from tests import harness
 from tests.backends.cuda.cases import BFLOAT, HALF, LAST, REAL, SMALL, dense, depthwise
 from tests.backends.cuda.rig import Emulator, installed

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
+from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cuda import plans
-from sdc_fast.backends.protocol import Pass
 from tests.backends.cuda.cases import LAST, REAL, dense, depthwise, problem_of
 
 HUGE = {

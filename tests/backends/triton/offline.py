@@ -11,10 +11,10 @@ from unittest import mock
 import pytest
 import torch
 
+from sdc_fast._core.problem import Settings, describe
 from sdc_fast.backends import triton as backend
-from sdc_fast.backends.protocol import Pass
+from sdc_fast.backends.base import Pass
 from sdc_fast.backends.triton import device
-from sdc_fast.problem import Settings, describe
 from sdc_fast.rings import scale_dtype
 from tests.backends.triton.rig import forget_plans
 from tests.harness import Operands, pair, precision

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from sdc_fast.backends import select
+from sdc_fast._core import memo
 from sdc_fast.backends import triton as backend
 from sdc_fast.backends.triton import device
 
@@ -45,7 +45,8 @@ def rig():
 
 
 def forget_plans():
-    for cached in (select, backend._forward_plan, backend._backward_plan):
+    memo.forget()
+    for cached in (backend._forward_plan, backend._backward_plan):
         cached.cache_clear()
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sdc_fast.backends import triton as backend
-from sdc_fast.backends.protocol import Pass
+from sdc_fast.backends.base import Pass
 from tests.backends.triton.offline import CARDS, STREAM, compile_variants, on_meta, run_pass, stub_driver
 from tests.harness import Case
 

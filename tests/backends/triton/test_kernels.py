@@ -9,7 +9,7 @@ import torch
 
 import sdc_fast
 from sdc_fast.backends import triton as backend
-from sdc_fast.backends.protocol import Pass
+from sdc_fast.backends.base import Pass
 from sdc_fast.backends.triton import device as devices
 from sdc_fast.backends.triton import layer
 from tests.backends.triton.offline import CARDS

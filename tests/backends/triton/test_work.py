@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sdc_fast.backends import triton as backend
-from sdc_fast.backends.protocol import Pass
+from sdc_fast.backends.base import Pass
 from tests.backends.triton.offline import run_pass
 from tests.backends.triton.rig import interpreter
 from tests.harness import Case, operands, precision, problem_of, run

@@ -1,0 +1,136 @@
+// One convolution with its operands, and the handling of radii that all kernels share.
+#pragma once
+
+#include "pack.h"
+
+namespace sdc {
+
+enum class Per : Index { kFilter, kSample, kConnection };
+
+struct Problem {
+  Index batch, groups, group_channels, group_filters;
+  Axis down, across;
+  Per per;
+  Index radius_offset, threads;
+  const Index* radii;
+  const float* scale;  // May be null, as may the data of `bias` and of each result.
+  // Weights are viewed as one image whose channels are the filters, with a row for each input channel and a column
+  // for each tap. Biases are the same with a single pixel.
+  View x, y, w, bias;  // In a backward pass, `y` holds the output gradient.
+  View dx, dw, dbias;
+
+  Index filters() const { return groups * group_filters; }
+  Index taps() const { return down.kernel * across.kernel; }
+  Index outer_ring() const { return (std::max(down.kernel, across.kernel) - 1) / 2; }
+  Index ring(Index row, Index col) const { return std::max(down.ring(row), across.ring(col)); }
+  Index live_taps(Index radius) const { return down.window(radius).size() * across.window(radius).size(); }
+
+  int radius(Index sample, Index filter, Index channel) const {
+    const Index at = per == Per::kFilter   ? filter
+                     : per == Per::kSample ? sample * filters() + filter
+                                           : filter * group_channels + channel;
+    return std::clamp(radii[at], radius_offset - 1, radius_offset + outer_ring()) - radius_offset;
+  }
+
+  // The filter's largest radius over the samples or the connections.
+  int widest(Index filter) const {
+    const Index count = per == Per::kFilter ? 1 : per == Per::kSample ? batch : group_channels;
+    int widest = -1;
+    for (Index i = 0; i < count && widest < outer_ring(); ++i) widest = std::max(widest, radius(i, filter, i));
+    return widest;
+  }
+};
+
+// The ring and the factor of each tap.
+class Taps {
+ public:
+  explicit Taps(const Problem& p) {
+    taps_.reserve(p.taps());
+    for (Index row = 0; row < p.down.kernel; ++row) {
+      for (Index col = 0; col < p.across.kernel; ++col) {
+        const int ring = p.ring(row, col);
+        taps_.push_back({ring, p.scale ? p.scale[ring] : 1.0f});
+      }
+    }
+  }
+
+  int ring(Index tap) const { return taps_[tap].ring; }
+
+  // Scales the live taps of a vector of kernels, or of their gradients, and zeroes the dead ones.
+  void select(float* kernels, Index stride, IntVec radius) const {
+    for (const Tap tap : taps_) {
+      store(kernels, keep(radius >= tap.ring, load(kernels) * tap.factor));
+      kernels += stride;
+    }
+  }
+
+ private:
+  struct Tap {
+    int ring;
+    float factor;
+  };
+  std::vector<Tap> taps_;
+};
+
+// Filters (or groups) in the slots where a kernel takes them: widest first if that pays, else as they come.
+class Order {
+ public:
+  // Slots run at their largest radius in tiles: of `tile` if sorted, and of `unsorted_tile` if not. `work(radius)`
+  // is what one slot then costs, and `price` is what taking it out of order adds.
+  template <class Work>
+  Order(std::vector<int> radii, Index outer_ring, Index tile, Index unsorted_tile, Work work, double price)
+      : radii_(std::move(radii)) {
+    const Index count = radii_.size();
+    std::vector<int> next(outer_ring + 3), order(count), sorted(count);
+    for (int radius : radii_) ++next[outer_ring - radius + 1];
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    for (int i = 0; i < count; ++i) {
+      const int slot = next[outer_ring - radii_[i]]++;
+      order[slot] = i;
+      sorted[slot] = radii_[i];
+    }
+    double saved = 0;
+    for (Index slot = 0; slot < count; slot += unsorted_tile) {
+      saved += std::min(unsorted_tile, count - slot) * work(widest({slot, slot + unsorted_tile}));
+    }
+    for (Index slot = 0; slot < count; slot += tile) saved -= std::min(tile, count - slot) * work(sorted[slot]);
+    if (saved > price * count && sorted != radii_) {
+      order_ = std::move(order);
+      radii_ = std::move(sorted);
+    }
+    live_.assign(outer_ring + 2, 0);
+    for (Index slot = 0; slot < count; ++slot) live_[radii_[slot] + 1] = slot + 1;
+    for (Index i = outer_ring; i > 0; --i) live_[i] = std::max(live_[i], live_[i + 1]);
+    radii_.resize(count + 2 * kLanes, -1);
+  }
+
+  // Slot to filter, or null if each filter is in its own slot.
+  const int* filters() const { return order_.empty() ? nullptr : order_.data(); }
+  int radius(Index slot) const { return radii_[slot]; }
+  IntVec radii(Index slot) const { return load<IntVec>(&radii_[slot]); }
+  // No slot from this one on has a live tap in the ring.
+  Index live(Index ring) const { return live_[ring + 1]; }
+
+  int widest(Span slots) const {
+    return *std::max_element(radii_.begin() + slots.begin, radii_.begin() + std::min<Index>(slots.end, radii_.size()));
+  }
+
+ private:
+  std::vector<int> radii_, order_;
+  std::vector<Index> live_;
+};
+
+// Adds buffers 1 to `parts - 1` to buffer 0, in a fixed order and pairwise, so that rounding errors barely grow.
+inline void sum_parts(float* first, Index floats, Index parts, Index stride) {
+  for (Index gap = 1; gap < parts; gap *= 2) {
+    for (Index part = 0; part + gap < parts; part += 2 * gap) {
+      float* to = first + part * stride;
+      for (Index i = 0; i < floats; i += kLanes) store(to + i, load(to + i) + load(to + gap * stride + i));
+    }
+  }
+}
+
+// Long sums are added in blocks: no running sum takes more regions than this.
+constexpr Index kRegionsPerSum = 64;
+
+}  // namespace sdc

@@ -1,0 +1,102 @@
+// The matrix product at the heart of the dense kernels. A tile of kTileRows rows by one panel of kPanel columns stays
+// in registers; each step broadcasts one number for each row and multiplies it with one row of the panel.
+#pragma once
+
+#include "../core/geometry.h"
+
+namespace sdc {
+
+// Two vectors wide: the narrowest tile that is not bound by loads, and so the finest skipping of filters.
+constexpr int kPanel = 2 * kLanes;
+constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
+// The longest run, and half the longest sum in one register. It bounds the rounding error, and so much of a panel
+// fits in the L1 cache.
+constexpr Index kDepth = 256;
+
+// A stretch of the sum: where it starts in both operands, and its length.
+struct Run {
+  Index a, b, depth;
+};
+
+template <int Rows, int Vectors>
+struct Tile {
+  Vec sums[Rows][Vectors] = {};
+
+  // `a(row, step)` is the number to broadcast.
+  template <class A>
+  SDC_INLINE void add(A a, const float* b, Index depth) {
+    SDC_UNROLL_TWICE for (Index step = 0; step < depth; ++step, b += kPanel) {
+      Vec columns[Vectors];
+      SDC_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(b + v * kLanes);
+      SDC_UNROLL for (int row = 0; row < Rows; ++row) {
+        const Vec factor = splat(a(row, step));
+        SDC_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * columns[v];
+      }
+    }
+  }
+
+  // `c(row)` is where that row goes. Overwriting covers the whole panel, even if half of it was skipped.
+  template <class C>
+  SDC_INLINE void write(C c, bool accumulate) const {
+    SDC_UNROLL for (int row = 0; row < Rows; ++row) {
+      float* to = c(row);
+      SDC_UNROLL for (int v = 0; v < Vectors; ++v) {
+        store(to + v * kLanes, accumulate ? sums[row][v] + load(to + v * kLanes) : sums[row][v]);
+      }
+      if (Vectors == 1 && !accumulate) store(to + kLanes, Vec{});
+    }
+  }
+};
+
+// Calls `f` with the rows, and the vectors that `columns` need, as compile-time constants.
+template <class F>
+SDC_INLINE void with_tile_shape(Index rows, Index columns, F f) {
+  with_constant<2, 1>(columns > kLanes ? 2 : 1, [&](auto vectors) SDC_LAMBDA {
+    const auto call = [&](auto constant) SDC_LAMBDA { f(constant, vectors); };
+    if constexpr (kTileRows == 8) {
+      with_constant<8, 7, 6, 5, 4, 3, 2, 1>(rows, call);
+    } else {
+      with_constant<6, 5, 4, 3, 2, 1>(rows, call);
+    }
+  });
+}
+
+// c (+)= a b, for panels b and c. The rows of a are `stride` apart, or its steps are if `Transposed`.
+struct Product {
+  const float* a;
+  Index stride;
+  const float* b;
+  float* c;
+  const Run* runs;
+  Index run_count;
+  bool accumulate;
+};
+
+template <bool Transposed, int Rows, int Vectors>
+__attribute__((noinline)) void multiply_tiles(const Product& product, Span rows) {
+  const Product p = product;
+  for (Index first = rows.begin; first < rows.end; first += Rows) {
+    Tile<Rows, Vectors> tile;
+    for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
+      const float* a = p.a + run->a + (Transposed ? first : first * p.stride);
+      tile.add([&](int row, Index step)
+                   SDC_LAMBDA { return Transposed ? a[step * p.stride + row] : a[row * p.stride + step]; },
+               p.b + run->b, run->depth);
+    }
+    tile.write([&](int row) SDC_LAMBDA { return p.c + (first + row) * kPanel; }, p.accumulate);
+  }
+}
+
+// Tiles differ by at most one row, since a short last tile would wait on its own sums.
+template <bool Transposed>
+void multiply(const Product& product, Index rows, Index columns) {
+  const Index tiles = ceil_div(rows, kTileRows), height = ceil_div(rows, tiles);
+  const Index tall = (rows - tiles * (height - 1)) * height;
+  const auto run = [&](Index tile_rows, Span span) {
+    with_tile_shape(tile_rows, columns, [&](auto r, auto v) { multiply_tiles<Transposed, r(), v()>(product, span); });
+  };
+  run(height, {0, tall});
+  if (tall < rows) run(height - 1, {tall, rows});
+}
+
+}  // namespace sdc
