@@ -12,6 +12,8 @@ from sdc_fast.nn.scheduler import RateScheduler
 from sdc_fast.nn.sdconv import SDConv2d
 from sdc_fast.rings import expected_weight, sample_radius
 
+__version__ = "0.1.0"
+
 __all__ = [
     "MixConv2d",
     "RateScheduler",

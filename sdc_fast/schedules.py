@@ -43,6 +43,28 @@ def exponential(steps: float) -> Schedule:
     return functools.partial(_exponential, _check_steps(steps))
 
 
+def cool_down(schedule: Schedule, steps: float, share: float = 0.05) -> Schedule:
+    """Follow ``schedule``, but give 0 for the last ``share`` of a run of ``steps``, and after it.
+
+    BatchNorm's running statistics then settle on the whole kernels that evaluation uses.
+
+    Example:
+        >>> [cool_down(linear(80), 100)(step) for step in (40, 94, 95, 100)]
+        [0.5, 1.0, 0.0, 0.0]
+    """
+    if not 0 <= share <= 1:
+        raise ValueError(f"share must be between 0 and 1, got {share!r}")
+    # Without the rounding, (1 - 0.7) * 10 would lie just past step 3.
+    start = round((1 - share) * _check_steps(steps), 6)
+    return functools.partial(_cool_down, check_schedule(schedule), start)
+
+
+def check_schedule(schedule: Schedule) -> Schedule:
+    if not callable(schedule):
+        raise TypeError(f"schedule must be a function of the step, such as schedules.linear(n), got {schedule!r}")
+    return schedule
+
+
 def _check_steps(steps: float) -> float:
     if not 0 < steps < math.inf:
         raise ValueError(f"steps must be positive and finite, got {steps!r}")
@@ -59,3 +81,7 @@ def _piecewise(milestones: tuple[float, ...], step: int) -> float:
 
 def _exponential(steps: float, step: int) -> float:
     return 1 - math.exp(-10 * step / steps)
+
+
+def _cool_down(schedule: Schedule, start: float, step: int) -> float:
+    return schedule(step) if step < start else 0.0

@@ -17,6 +17,9 @@ from tests.nn.models import assert_same, images, on_each_backend, oracle, plain_
         (schedules.linear(4), {0: 0, 1: 0.25, 4: 1, 400: 1}),
         (schedules.piecewise([8, 2, 4, 4]), {0: 0, 1: 0, 2: 0.25, 4: 0.75, 7: 0.75, 8: 1, 99: 1}),
         (schedules.exponential(20), {0: 0, 2: 1 - 1 / math.e, 20: 1 - math.exp(-10), 10**9: 1}),
+        (schedules.cool_down(schedules.linear(80), 100), {0: 0, 40: 0.5, 94: 1, 95: 0, 100: 0, 500: 0}),
+        (schedules.cool_down(schedules.linear(2), 10, share=0.7), {1: 0.5, 2: 1, 3: 0}),
+        (schedules.cool_down(schedules.linear(2), 10, share=0), {9: 1, 10: 0}),
     ],
 )
 def test_schedules(schedule, values):
@@ -33,6 +36,12 @@ def test_bad_schedules_are_named(value):
     for milestones in ([], [1, value]):
         with pytest.raises(ValueError, match="milestones"):
             schedules.piecewise(milestones)
+    with pytest.raises(ValueError, match="steps"):
+        schedules.cool_down(schedules.linear(4), value)
+    with pytest.raises(ValueError, match="share"):
+        schedules.cool_down(schedules.linear(4), 4, value)
+    with pytest.raises(TypeError, match="schedule"):
+        schedules.cool_down(100, 4)
 
 
 @on_each_backend
