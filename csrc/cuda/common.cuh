@@ -17,9 +17,9 @@ struct BFloat {
 struct Arguments {
   const T* source;
   const void* other;  // The weight; dy for a weight gradient's partial sums; those sums for finish.cu.
-  const long long* radius;
-  const float* scale;  // One factor a ring, or null.
-  T* bias;             // The bias, or its gradient, or null.
+  const float* levels;  // One for each filter.
+  const float* rings;   // Each ring's cutoff, and then each ring's factor.
+  T* bias;              // The bias, or its gradient, or null.
   void* result;
   long long batch;
   long long splits;  // How many blocks share the tiles of the same channels.
@@ -37,6 +37,7 @@ constexpr int lesser(int a, int b) { return a < b ? a : b; }
 constexpr int greater(int a, int b) { return a > b ? a : b; }
 constexpr int floor_div(int a, int b) { return a >= 0 ? a / b : -((b - 1 - a) / b); }
 constexpr int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
+constexpr int power_of_two_up_to(int n) { return n < 2 ? 1 : 2 * power_of_two_up_to(n / 2); }
 constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
 
 #define UNROLLED _Pragma("unroll")
@@ -196,13 +197,23 @@ constexpr Offset weight_offset(int filter, int channel, int tap) {
 
 // Radii.
 
+// A ring is live if the filter's level reaches its cutoff. Cutoffs never fall, so the live rings are the inner ones.
 INLINE int radius_of(const Arguments& args, int filter) {
-  const long long stored = __ldg(args.radius + filter);
-  if (stored < RADIUS_OFFSET) return -1;
-  return stored > RADIUS_OFFSET + OUTER_RING ? OUTER_RING : int(stored) - RADIUS_OFFSET;
+  const float level = __ldg(args.levels + filter);
+  int radius = -1;
+  if constexpr (OUTER_RING < 8) {
+    UNROLLED for (int ring = 0; ring <= OUTER_RING; ++ring) radius += level >= __ldg(args.rings + ring);
+  } else {
+    // A binary search, by steps that halve.
+    constexpr int FIRST_STEP = power_of_two_up_to(OUTER_RING + 1);
+    ROLLED for (int step = FIRST_STEP; step > 0; step /= 2) {
+      if (radius + step <= OUTER_RING && level >= __ldg(args.rings + radius + step)) radius += step;
+    }
+  }
+  return radius;
 }
 
-INLINE float scale_of(const Arguments& args, int ring) { return args.scale ? __ldg(args.scale + ring) : 1.0f; }
+INLINE float scale_of(const Arguments& args, int ring) { return __ldg(args.rings + OUTER_RING + 1 + ring); }
 
 // A live tap's scaled weight. A dead tap's is zero, and is never read.
 INLINE float live_weight(const Arguments& args, int filter, int channel, int tap, float scale, bool live) {

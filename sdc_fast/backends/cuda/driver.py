@@ -1,30 +1,37 @@
 """Load and launch kernels through the CUDA driver, in torch's context and on its current stream."""
 
 import array
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from sdc_fast import _compat
 from sdc_fast.backends.cuda import nvrtc
 from sdc_fast.backends.cuda.plans import Launch
 from sdc_fast.backends.cuda.program import Program
 
 # Takes the tensors of `Arguments` in csrc/cuda/common.cuh, in their order.
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor], None]
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor], None]
 
 # torch's default stream. It goes by its own handle, since cuda-bindings can be set to give 0 another meaning.
 LEGACY_STREAM = 1
 
 
-class Card:
+def versions() -> str:
+    """Name the versions of NVRTC and of the CUDA interface that the driver offers."""
+    return f"NVRTC {'.'.join(map(str, nvrtc.version()))}, driver {_checked(driver.cuDriverGetVersion())}"
+
+
+class Device:
     """One GPU. A RuntimeError from the constructor says why it cannot be used.
 
-    Every call makes the card's primary context, which is torch's, current and then restores the thread's own. The
-    thread may have another device selected, or (autograd's threads, at first) no context at all.
+    Kernels live in the device's primary context, which is torch's. A thread may have another device selected, or
+    (autograd's threads, at first) no context at all. It then borrows this one for the call.
     """
 
     def __init__(self, index: int) -> None:
@@ -47,36 +54,23 @@ class Card:
     def kernel(self, launch: Launch) -> Kernel:
         """Compile and load the launch's program if need be, and return a function that launches it."""
         function, context, index = self._function(launch.program), self._context, self.index
-        blocks, threads, batch, splits = launch.blocks, launch.program.threads, launch.batch, launch.splits
-        current_stream = torch._C._cuda_getCurrentRawStream
+        blocks, threads, in_place = launch.blocks, launch.program.threads, contextlib.nullcontext()
+        template = array.array("Q", (*[0] * 7, *launch.numbers))
+        raw_stream, current_context, launch_kernel = _compat.raw_stream, driver.cuCtxGetCurrent, driver.cuLaunchKernel
 
         def run(
-            source: Tensor, other: Tensor, radius: Tensor, scale: Tensor | None, bias: Tensor | None, result: Tensor
+            source: Tensor, other: Tensor, levels: Tensor, rings: Tensor, bias: Tensor | None, result: Tensor
         ) -> None:
             # The driver wants a list of pointers to the arguments, and copies them before it returns. The first word
-            # is that list, and the rest is the one argument.
-            words = array.array(
-                "Q",
-                (
-                    0,
-                    source.data_ptr(),
-                    other.data_ptr(),
-                    radius.data_ptr(),
-                    0 if scale is None else scale.data_ptr(),
-                    0 if bias is None else bias.data_ptr(),
-                    result.data_ptr(),
-                    batch,
-                    splits,
-                ),
-            )
+            # is that list, and the rest is the one argument. Each call has its own, since threads share a plan.
+            words = template[:]
+            words[1], words[2], words[3] = source.data_ptr(), other.data_ptr(), levels.data_ptr()
+            words[4], words[5], words[6] = rings.data_ptr(), 0 if bias is None else bias.data_ptr(), result.data_ptr()
             address = words.buffer_info()[0]
-            words[0] = address + words.itemsize
-            stream = current_stream(index) or LEGACY_STREAM
-            _checked(driver.cuCtxPushCurrent(context))
-            try:
-                _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0))
-            finally:
-                driver.cuCtxPopCurrent()
+            words[0] = address + 8
+            stream = raw_stream(index) or LEGACY_STREAM
+            with in_place if current_context()[1] == context else self._borrowed_context():
+                _checked(launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0))
 
         return run
 
@@ -84,13 +78,18 @@ class Card:
         with self._loading:
             if program not in self._functions:
                 code = nvrtc.cubin(program, self.architecture)
-                _checked(driver.cuCtxPushCurrent(self._context))
-                try:
+                with self._borrowed_context():
                     module = _checked(driver.cuModuleLoadData(code))
                     self._functions[program] = _checked(driver.cuModuleGetFunction(module, program.kernel.encode()))
-                finally:
-                    driver.cuCtxPopCurrent()
             return self._functions[program]
+
+    @contextlib.contextmanager
+    def _borrowed_context(self) -> Iterator[None]:
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends.base import Pass
+from sdc_fast.backends.base import Pass, ceil_div, round_up
 
 WARP = 32
 # Four warps, one for each scheduler of a multiprocessor. Small blocks keep several resident, so that one's loads
@@ -11,14 +11,6 @@ WARP = 32
 THREADS = 128
 # On every card from Maxwell on.
 MULTIPROCESSOR_REGISTERS = 65536
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 def resident_blocks(threads: int, registers: int) -> int:

@@ -5,13 +5,13 @@ import math
 from typing import NamedTuple
 
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends.base import Pass
-from sdc_fast.backends.cuda import lanes, strips
-from sdc_fast.backends.cuda.geometry import THREADS, WARP, Tiling, View, ceil_div, view
+from sdc_fast.backends.base import Pass, ceil_div, needs_wide_offsets, partial_sums
+from sdc_fast.backends.cuda import depthwise_nhwc, direct
+from sdc_fast.backends.cuda.geometry import THREADS, WARP, Tiling, View, view
 from sdc_fast.backends.cuda.program import Program
 
 # The longest run of terms that one float32 sum of a weight gradient should take.
-LONGEST_SUM = 2048
+MAX_SUM_TERMS = 2048
 # Partial sums may take as much memory as the input and the output, and this many floats more.
 SPARE_PARTIALS = 2**20
 # With fewer threads than this, even a GTX 1080 Ti has under two warps for each scheduler.
@@ -25,47 +25,56 @@ class Launch(NamedTuple):
     batch: int
     splits: int
 
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """What follows the pointers in the kernel's `Arguments`."""
+        return self.batch, self.splits
+
 
 @functools.lru_cache(maxsize=1024)
 def tilings(problem: Problem, which: Pass) -> dict[str, Tiling]:
     """Return the ways to run a pass, the likeliest first. There are two at most, since each costs a compilation."""
     seen = view(problem, which)
     step = "weight_gradient" if which == Pass.WEIGHT_GRADIENT else "convolve"
-    found = _distinct({name: lanes.tiling(seen, most, f"lanes_{step}") for name, most in lanes.STYLES.items()})
+    found = _distinct(
+        {
+            name: depthwise_nhwc.tiling(seen, most, f"depthwise_nhwc_{step}")
+            for name, most in depthwise_nhwc.STYLES.items()
+        }
+    )
     if found:
         return found
-    tile = strips.weight_gradient if which == Pass.WEIGHT_GRADIENT else strips.convolution
-    found = _distinct({name: tile(seen, style) for name, style in strips.STYLES.items()})
+    tile = direct.weight_gradient if which == Pass.WEIGHT_GRADIENT else direct.convolution
+    found = _distinct({name: tile(seen, style) for name, style in direct.STYLES.items()})
     if not found:
-        return {"plain": Tiling(f"plain_{step}", {"THREADS": THREADS}, (1, 1, seen.columns.target), 0)}
+        return {"naive": Tiling(f"naive_{step}", {"THREADS": THREADS}, (1, 1, seen.columns.target), 0)}
     first = next(iter(found.values()))
     threads = _tiles(seen, first, problem.batch) * first.channel_blocks * first.constants["THREADS"]
     return dict(reversed(found.items())) if threads < FEW_THREADS else found
 
 
-def launches(problem: Problem, which: Pass, variant: str | None, multiprocessors: int) -> tuple[Launch, ...]:
+def launches(problem: Problem, which: Pass, variant: str, multiprocessors: int) -> tuple[Launch, ...]:
     """Return a pass's launch, or for the weight gradient that of its partial sums and that of finish.cu."""
-    offered = tilings(problem, which)
-    tiling = offered[variant or next(iter(offered))]
+    tiling = tilings(problem, which)[variant]
     seen = view(problem, which)
     tiles = _tiles(seen, tiling, problem.batch)
     program = _program(problem, seen, tiling.kernel, tiling.constants)
     if which != Pass.WEIGHT_GRADIENT:
-        if tiling.kernel == "plain_convolve":
+        if tiling.kernel == "naive_convolve":
             elements = problem.input_shape if which == Pass.INPUT_GRADIENT else problem.output_shape
             return (Launch(program, ceil_div(math.prod(elements), THREADS), problem.batch, 1),)
-        walks = tiling.kernel == "lanes_convolve"
+        walks = tiling.kernel == "depthwise_nhwc_convolve"
         splits = _splits(tiling, ceil_div(tiles, tiling.workers), multiprocessors, 1, tiles) if walks else tiles
         return (Launch(program, splits * tiling.channel_blocks, problem.batch, splits),)
 
-    partials = partial_floats(problem)
+    partials = partial_sums(problem)
     most = max(1, (math.prod(problem.input_shape) + math.prod(problem.output_shape) + SPARE_PARTIALS) // partials)
-    if tiling.kernel == "plain_weight_gradient":
+    if tiling.kernel == "naive_weight_gradient":
         splits = min(most, tiles, ceil_div(multiprocessors * 1024, partials))
         blocks = ceil_div(splits * partials, THREADS)
     else:
         rounds = ceil_div(tiles, tiling.workers)
-        splits = _splits(tiling, rounds, multiprocessors, ceil_div(rounds * tiling.terms, LONGEST_SUM), most)
+        splits = _splits(tiling, rounds, multiprocessors, ceil_div(rounds * tiling.terms, MAX_SUM_TERMS), most)
         blocks = splits * tiling.channel_blocks
     # A weight that fills the card by itself needs no help from sharing out its splits.
     shares = 1 if partials >= 2**17 else FINISH_THREADS // WARP
@@ -74,19 +83,6 @@ def launches(problem: Problem, which: Pass, variant: str | None, multiprocessors
         Launch(program, blocks, problem.batch, splits),
         Launch(finish, ceil_div(partials * shares, FINISH_THREADS), problem.batch, splits),
     )
-
-
-def partial_floats(problem: Problem) -> int:
-    """Return the size of one split's partial sums."""
-    return math.prod(problem.weight_shape) + problem.out_channels
-
-
-def needs_wide_offsets(problem: Problem) -> bool:
-    """Say whether 32 bits could overflow, counting the offsets that an overhanging tile works out and never uses."""
-    area = max(math.prod(problem.in_size), math.prod(problem.out_size))
-    padded = math.prod(size + 2 * padding for size, padding in zip(problem.in_size, problem.padding, strict=True))
-    maps = max(problem.in_channels, problem.out_channels) * (problem.batch * area + padded + 256)
-    return 4 * max(maps, partial_floats(problem)) >= 2**31
 
 
 def _distinct(found: dict[str, Tiling | None]) -> dict[str, Tiling]:
@@ -120,7 +116,6 @@ def _program(problem: Problem, seen: View, kernel: str, constants: dict[str, int
     shape: dict[str, int] = {
         "TRANSPOSED": seen.rows.transposed,
         "CHANNELS_LAST": problem.channels_last,
-        "RADIUS_OFFSET": 0,
         "GROUPS": problem.groups,
         "GROUP_CHANNELS": problem.group_channels,
         "GROUP_FILTERS": problem.group_filters,
@@ -128,5 +123,5 @@ def _program(problem: Problem, seen: View, kernel: str, constants: dict[str, int
     for suffix, axis in (("H", seen.rows), ("W", seen.columns)):
         names = ("SOURCE", "TARGET", "KERNEL", "STRIDE", "PADDING", "DILATION")
         shape |= {f"{name}_{suffix}": value for name, value in zip(names, axis, strict=False)}
-    wide = kernel.startswith("plain") or needs_wide_offsets(problem)
+    wide = kernel.startswith("naive") or needs_wide_offsets(problem)
     return Program(kernel, problem.dtype, wide, tuple((shape | constants).items()))

@@ -2,7 +2,7 @@
 
 import torch
 
-from sdc_fast._core.problem import Settings, describe
+from sdc_fast._core.problem import describe
 from tests.harness import Case, pair
 
 LAST = {"layout": "channels_last", "weight_layout": "channels_last"}
@@ -25,8 +25,8 @@ def problem_of(case):
         (case.batch, case.channels, *pair(case.size)),
         (case.filters, case.channels // case.groups, *pair(case.kernel)),
     )
-    settings = Settings(pair(case.stride), pair(case.padding), pair(case.dilation), case.groups)
-    return describe(x, w, w[:1], settings, "channel" in case.layout, case.dtype, torch.device("cpu"))
+    settings = (pair(case.stride), pair(case.padding), pair(case.dilation), case.groups)
+    return describe(x, w, "filter", *settings, "channel" in case.layout, case.dtype, torch.device("cpu"))
 
 
 SMALL = {
@@ -41,14 +41,16 @@ SMALL = {
     "depthwise 13x13, rounded radii": depthwise(8, (15, 36), 13, batch=1),
     "depthwise 27x27 on a small map": depthwise(5, (6, 14), 27, radius=(13, 12, 5, 0, -1), **LAST, **BFLOAT),
     "depthwise, multiplier 2": depthwise(3, (9, 22), 7, multiplier=2, **LAST, **HALF),
-    "lanes, pairs": depthwise(70, (9, 11), 3, **LAST, **HALF),
-    "lanes, strided": depthwise(19, (13, 21), 5, stride=2, **LAST),
-    "lanes, one tile and a radius for each block": depthwise(
+    "depthwise_nhwc, pairs": depthwise(70, (9, 11), 3, **LAST, **HALF),
+    "depthwise_nhwc, strided": depthwise(19, (13, 21), 5, stride=2, **LAST),
+    "depthwise_nhwc, one tile and a radius for each block": depthwise(
         64, (4, 7), 7, radius=(3,) * 32 + (1,) * 32, **LAST, **BFLOAT
     ),
-    "lanes, even and dilated": depthwise(5, (9, 18), (4, 2), stride=(2, 1), dilation=2, padding=(0, 3), **LAST),
-    "plain, a long kernel": dense(4, 6, (3, 70), (2, 65), groups=2, stride=(1, 3)),
-    "plain, huge steps": depthwise(3, (4, 5), 3, stride=(2**20, 1), padding=(2**20, 1), **LAST, **BFLOAT),
+    "depthwise_nhwc, even and dilated": depthwise(
+        5, (9, 18), (4, 2), stride=(2, 1), dilation=2, padding=(0, 3), **LAST
+    ),
+    "naive, a long kernel": dense(4, 6, (3, 70), (2, 65), groups=2, stride=(1, 3)),
+    "naive, huge steps": depthwise(3, (4, 5), 3, stride=(2**20, 1), padding=(2**20, 1), **LAST, **BFLOAT),
 }
 
 _SINGLE = {

@@ -14,7 +14,7 @@ State emulated;
 
 namespace {
 
-constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 17;
+constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 1 << 17;
 enum { RUNNING = 0, DONE = -1, VOTING = -2 };  // Or the line of the barrier at which a thread waits.
 
 struct Fiber {
@@ -22,7 +22,7 @@ struct Fiber {
   bool started;
   int state;
   unsigned vote;
-} fibers[MOST_THREADS];
+} fibers[MAX_THREADS];
 
 void* scheduler[5];
 void (*current_kernel)(const void*);
@@ -89,7 +89,7 @@ unsigned emulated_ballot(bool vote) {
 
 void emulate(void (*kernel)(const void*), const void* arguments, unsigned blocks, unsigned threads, char* shared,
              char* shared_end) {
-  require(blocks > 0 && threads > 0 && threads <= MOST_THREADS && threads % WARP == 0, "no card takes this launch");
+  require(blocks > 0 && threads > 0 && threads <= MAX_THREADS && threads % WARP == 0, "no card takes this launch");
   current_kernel = kernel, current_arguments = arguments;
   const unsigned count = blocks - emulated.skipped_blocks;
   for (unsigned block = 0; block < count; ++block) {

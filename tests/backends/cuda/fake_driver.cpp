@@ -20,6 +20,8 @@ Handle current() { return depth ? contexts[depth - 1] : 0; }
 int init(unsigned) { return initialised = true, SUCCESS; }
 int device_get(int* device, int ordinal) { return *device = ordinal, initialised ? SUCCESS : NOT_INITIALIZED; }
 int retain(Handle* context, int device) { return *context = 100 + device, SUCCESS; }
+int version(int* number) { return *number = 12080, SUCCESS; }
+int get_current(Handle* context) { return *context = current(), SUCCESS; }
 int push(Handle context) { return contexts[depth++] = context, SUCCESS; }
 
 int pop(Handle* context) {
@@ -44,11 +46,11 @@ int get_function(Handle* function, Handle module, const char* name) {
 
 int launch(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
            unsigned block_z, unsigned shared_bytes, Handle stream, void** parameters, void** extra) {
-  if (function != current() || depth != 1 || extra) return INVALID_CONTEXT;
+  if (function != current() || extra) return INVALID_CONTEXT;
   if (stream == FAILING_STREAM) return LAUNCH_OUT_OF_RESOURCES;
-  printf("{\"context\": %zu, \"stream\": %zu, \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared\": %u, "
-         "\"words\": [",
-         current(), stream, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes);
+  printf("{\"depth\": %d, \"context\": %zu, \"stream\": %zu, \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], "
+         "\"shared\": %u, \"words\": [",
+         depth, current(), stream, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes);
   for (int i = 0; i < 8; ++i) printf("%zu%s", static_cast<Handle*>(parameters[0])[i], i < 7 ? ", " : "]}\n");
   fflush(stdout);
   return SUCCESS;
@@ -64,6 +66,7 @@ extern "C" int cuGetProcAddress_v2(const char* symbol, void** found, int, uint64
       {"cuInit", (void*)init},          {"cuDeviceGet", (void*)device_get}, {"cuDevicePrimaryCtxRetain", (void*)retain},
       {"cuCtxPushCurrent", (void*)push}, {"cuCtxPopCurrent", (void*)pop},    {"cuModuleLoadData", (void*)load},
       {"cuModuleGetFunction", (void*)get_function}, {"cuLaunchKernel", (void*)launch},
+      {"cuCtxGetCurrent", (void*)get_current},      {"cuDriverGetVersion", (void*)version},
   };
   *found = nullptr;
   for (const auto& entry : table) {

@@ -65,23 +65,23 @@ def installed(card):
 
     def forget():
         memo.forget()
-        for cached in (cuda.load_kernels, plans.tilings):
-            cached.cache_clear()
+        plans.tilings.cache_clear()
 
-    real = cuda._card
+    real = cuda._device
     forget()
     try:
-        with mock.patch.object(cuda, "_card", lambda device: card if device.type == "cpu" else real(device)):
+        with mock.patch.object(cuda, "_device", lambda device: card if device.type == "cpu" else real(device)):
             yield card
     finally:
         forget()
 
 
 class Emulator:
-    """Stands for `driver.Card`, and keeps a `Record` of each launch."""
+    """Stands for `driver.Device`, and keeps a `Record` of each launch."""
 
     def __init__(self, multiprocessors=2, backwards=False):
         self.multiprocessors, self.backwards = multiprocessors, backwards
+        self.architecture = 80
         self.records = []
 
     def kernel(self, launch):
@@ -89,7 +89,7 @@ class Emulator:
 
     def run(self, launch, *tensors, skipped_blocks=0):
         pointers = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-        arguments = (ctypes.c_uint64 * 8)(*pointers, launch.batch, launch.splits)
+        arguments = (ctypes.c_uint64 * 8)(*pointers, *launch.numbers)
         with _one_at_a_time:
             state = State.in_dll(_runtime(), "emulated")
             state.__init__(backwards=self.backwards, skipped_blocks=skipped_blocks, products=0, loaded_bytes=0)

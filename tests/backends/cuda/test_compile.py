@@ -42,7 +42,7 @@ def _assert_fits(case, architecture):
         (REAL["ResNet-32 stage 2"], PASCAL),
         (REAL["dense, stride 2"].but(**LAST), PASCAL),
         (REAL["EfficientNet 5x5, stride 2"].but(**BFLOAT), PASCAL),
-        (SMALL["plain, huge steps"], PASCAL),
+        (SMALL["naive, huge steps"], PASCAL),
         (REAL["EfficientNet 3x3"].but(**LAST, **HALF), 75),
         (REAL["ResNet-32 stage 3"], 86),
         (REAL["ConvNeXt stage 1"].but(**LAST, **BFLOAT), 90),
@@ -89,7 +89,7 @@ def test_the_dense_main_loop_is_mostly_multiply_adds_on_pascal(name):
 
 def test_machine_code_is_kept_on_disk_and_a_damaged_entry_costs_a_compilation(tmp_path, monkeypatch):
     monkeypatch.setenv("SDC_FAST_CACHE", str(tmp_path))
-    first, second, *_ = _programs(SMALL["plain, a long kernel"])
+    first, second, *_ = _programs(SMALL["naive, a long kernel"])
     with mock.patch.object(nvrtc, "build", wraps=nvrtc.build) as build:
         code = nvrtc.cubin(first, 80)
         assert code.startswith(b"\x7fELF") and nvrtc.cubin(first, 80) == code and build.call_count == 1
@@ -104,6 +104,6 @@ def test_machine_code_is_kept_on_disk_and_a_damaged_entry_costs_a_compilation(tm
 
 
 def test_a_failed_compilation_shows_the_log():
-    program = next(iter(_programs(SMALL["plain, a long kernel"])))
+    program = next(iter(_programs(SMALL["naive, a long kernel"])))
     with pytest.raises(RuntimeError, match='identifier "TRANSPOSED" is undefined'):
         nvrtc.build(program._replace(constants=program.constants[1:]), 80)

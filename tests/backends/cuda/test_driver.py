@@ -1,6 +1,7 @@
 """The lines that talk to the driver, run through the real cuda-bindings against fake_driver.cpp."""
 
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -42,18 +43,27 @@ def test_the_driver_gets_the_grid_and_the_arguments(seen):
 
 def test_launches_take_their_own_cards_context_and_current_stream_in_any_thread(seen):
     launches = _with("words", seen)
-    assert [launch["context"] for launch in launches] == [101] * 5
-    assert [launch["stream"] for launch in launches] == [1, *[2**40 + 16] * 3, 1]
+    assert [launch["context"] for launch in launches] == [101] * 7
+    assert [launch["stream"] for launch in launches] == [1, *[2**40 + 16] * 3, 1, 1, 1]
 
 
 def test_each_program_is_loaded_once(seen):
     loaded = [line["loaded"] for line in _with("loaded", seen)]
-    assert loaded == ["strips_convolve", "strips_convolve", "strips_weight_gradient", "finish"]
+    assert loaded == ["direct_convolve", "direct_convolve", "direct_weight_gradient", "finish"]
 
 
 def test_a_failed_launch_raises_and_leaves_the_context_as_it_was(seen):
-    """The fake driver refuses a launch while an earlier context is still pushed."""
-    assert "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES" in seen[-2]["error"] and "words" in seen[-1]
+    (failure,) = _with("error", seen)
+    assert "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES" in failure["error"]
+    assert seen[seen.index(failure) + 1]["depth"] == 1
+
+
+def test_a_context_is_pushed_only_if_another_is_current(seen):
+    assert [launch["depth"] for launch in _with("words", seen)[-2:]] == [2, 1]
+
+
+def test_the_compilers_are_named(seen):
+    assert re.fullmatch(r"NVRTC \d+\.\d+, driver 12080", seen[0]["compilers"])
 
 
 @pytest.fixture
@@ -65,9 +75,9 @@ def refusal(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
         return cuda.refusal(harness.problem_of(harness.Case(), "cuda:0"))
 
-    cuda._card.cache_clear()
+    cuda._device.cache_clear()
     yield refusal
-    cuda._card.cache_clear()
+    cuda._device.cache_clear()
 
 
 @pytest.mark.parametrize(("capability", "advice"), [((3, 0), "cu126"), ((99, 0), "newer CUDA")])
@@ -86,8 +96,3 @@ def test_missing_bindings_are_a_refusal(refusal, monkeypatch):
 def test_a_missing_driver_is_a_refusal(refusal):
     pytest.importorskip("cuda.bindings")
     assert "cuda" in refusal(8, 0).lower()
-
-
-@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
-def test_torch_still_has_the_private_stream_getter():
-    assert callable(torch._C._cuda_getCurrentRawStream)

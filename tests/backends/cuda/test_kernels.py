@@ -25,7 +25,11 @@ def test_every_variant_is_right(name):
 
 def test_the_small_cases_reach_every_variant_of_every_pass():
     reached = {(w, v) for case in SMALL.values() for w in Pass for v in cuda.variants(harness.problem_of(case), w)}
-    assert reached == {(w, v) for w in Pass for v in ("wide", "narrow", "lanes", "small lanes", "plain")}
+    assert reached == {
+        (w, v)
+        for w in Pass
+        for v in ("direct-wide", "direct-narrow", "depthwise_nhwc", "depthwise_nhwc-small", "naive")
+    }
 
 
 @pytest.mark.exhaustive
@@ -50,7 +54,7 @@ def test_real_layers_are_right_and_repeat_bit_for_bit(name, layout):
         assert all(map(torch.equal, first, harness.run("cuda", case, tensors)))
 
 
-@pytest.mark.parametrize("name", ["dense, several chunks and filter blocks", "lanes, pairs"])
+@pytest.mark.parametrize("name", ["dense, several chunks and filter blocks", "depthwise_nhwc, pairs"])
 def test_many_splits_are_right(name):
     with installed(Emulator(multiprocessors=132)) as card:
         harness.check("cuda", SMALL[name].but(batch=40), device=CPU)
@@ -85,7 +89,7 @@ def _work(case):
 @pytest.mark.parametrize(
     "case",
     [dense(8, 16, 16, 5), depthwise(4, 16, 5), depthwise(32, 16, 5, **LAST)],
-    ids=["dense", "depthwise", "lanes"],
+    ids=["dense", "depthwise", "depthwise_nhwc"],
 )
 def test_work_falls_with_the_radius(case):
     full, *smaller, empty = (_work(case.but(batch=1, bias=False, radius=radius)) for radius in (2, 1, 0, -1))
@@ -137,7 +141,7 @@ def test_offsets_past_32_bits(layout):
     """Only the blocks of the last samples run, so the rest of each 4 GB tensor never takes up memory."""
     small = depthwise(32, 32, 3, batch=1, **layout, **BFLOAT)
     problem = harness.problem_of(small)._replace(batch=2**16 + 1)
-    (launch,) = plans.launches(problem, Pass.FORWARD, None, 2)
+    (launch,) = plans.launches(problem, Pass.FORWARD, next(iter(plans.tilings(problem, Pass.FORWARD))), 2)
     tiling = next(iter(plans.tilings(problem, Pass.FORWARD).values()))
     rounds = math.prod(-(-n // size) for n, size in zip((problem.batch, 32, 32), tiling.tile, strict=True))
     rounds //= tiling.workers
@@ -148,7 +152,8 @@ def test_offsets_past_32_bits(layout):
     x[-1:] = operands.x
     assert x[-1].storage_offset() >= 2**31
     run = functools.partial(Emulator().run, skipped_blocks=launch.blocks - 64)
-    run(launch, x, operands.w, operands.radius, operands.scale, operands.bias, y)
+    levels, rings = harness.encoded(operands)
+    run(launch, x, operands.w, levels, rings.values, operands.bias, y)
     harness.assert_close(y[-1:], harness.expected(small, operands)[0], small.tolerance)
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from sdc_fast.backends.base import Pass
+from sdc_fast.backends.base import Pass, partial_sums
 from sdc_fast.backends.cuda import plans
 from tests.backends.cuda.cases import LAST, REAL, dense, depthwise, problem_of
 
@@ -35,10 +35,10 @@ def test_huge_problems_get_wide_offsets_and_a_grid_that_a_card_takes(name, layou
 def test_real_layers_get_few_tiled_variants_and_small_partial_sums(name, layout):
     problem = problem_of(REAL[name].but(**layout))
     for which in Pass:
-        assert 1 <= len(plans.tilings(problem, which)) <= 2 and "plain" not in plans.tilings(problem, which)
+        assert 1 <= len(plans.tilings(problem, which)) <= 2 and "naive" not in plans.tilings(problem, which)
     for launch, _ in _launches(problem, Pass.WEIGHT_GRADIENT):
         maps = math.prod(problem.input_shape) + math.prod(problem.output_shape)
-        assert launch.splits * plans.partial_floats(problem) <= maps + plans.SPARE_PARTIALS
+        assert launch.splits * partial_sums(problem) <= maps + plans.SPARE_PARTIALS
 
 
 def test_a_last_short_batch_needs_no_new_compilation():

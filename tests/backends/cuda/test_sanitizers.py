@@ -22,8 +22,8 @@ QUICK = (
     "dense, channels-last, strided",
     "grouped, even and dilated",
     "depthwise 3x3, vectors of eight",
-    "lanes, pairs",
-    "plain, huge steps",
+    "depthwise_nhwc, pairs",
+    "naive, huge steps",
 )
 
 
@@ -85,7 +85,7 @@ def test_the_sanitizer_sees_a_tensor_that_is_too_short():
             super().run(launch, source.as_strided((source.numel() - 1,), (1,)), *others)
 
     with rig.installed(Short()), pytest.raises(AssertionError, match="heap-buffer-overflow"):
-        harness.check("cuda", SMALL["lanes, pairs"].but(radius=1), device=CPU)
+        harness.check("cuda", SMALL["depthwise_nhwc, pairs"].but(radius=1), device=CPU)
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -99,7 +99,7 @@ def test_no_result_depends_on_the_order_of_threads_or_blocks(name):
 
 def _barriers():
     for file, text in files().items():
-        kernel = {"lanes.cuh": "lanes_convolve"}.get(file, file.removesuffix(".cu"))
+        kernel = {"depthwise_nhwc.cuh": "depthwise_nhwc_convolve"}.get(file, file.removesuffix(".cu"))
         for line, code in enumerate(text.splitlines(), 1):
             if "__syncthreads()" in code:
                 yield pytest.param(kernel, line, id=f"{file}:{line}")
@@ -108,7 +108,7 @@ def _barriers():
 @pytest.mark.parametrize(("kernel", "line"), list(_barriers()))
 def test_leaving_out_any_barrier_gives_a_wrong_result(kernel, line):
     """The two orders do expose a missing barrier: each one that is there is missed."""
-    case = SMALL["lanes, pairs" if kernel.startswith("lanes") else "dense, channels-last, strided"]
+    case = SMALL["depthwise_nhwc, pairs" if kernel.startswith("depthwise_nhwc") else "dense, channels-last, strided"]
     with pytest.raises(AssertionError, match=r"beside a largest magnitude|AddressSanitizer|runtime error"):
         for backwards in (False, True):
             with rig.installed(Sanitized(backwards, without=(kernel, line))):

@@ -1,9 +1,9 @@
 // Partial sums of the weight and bias gradients of a channels-last depthwise layer. finish.cu adds them up. A thread
-// keeps its channels' sums in registers for all of its tiles; lanes.cuh has the tiling.
+// keeps its channels' sums in registers for all of its tiles; depthwise_nhwc.cuh has the tiling.
 
-#include "lanes.cuh"
+#include "depthwise_nhwc.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) lanes_weight_gradient(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) depthwise_nhwc_weight_gradient(const Arguments args) {
   constexpr int PITCH = (TAPS + 1) | 1;
   __shared__ float gathered[WORKERS][BLOCK_CHANNELS * PITCH];
   __shared__ int radii[BLOCK_CHANNELS];

@@ -1,4 +1,4 @@
-"""Tilings for the strip kernels (csrc/cuda/strips*), which take any layer whose window fits in shared memory."""
+"""Tilings for the direct kernels (csrc/cuda/direct*), which take any layer whose window fits in shared memory."""
 
 import collections
 import itertools
@@ -6,22 +6,23 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, ceil_div, resident_blocks, round_up
+from sdc_fast.backends.base import ceil_div, round_up
+from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, resident_blocks
 
 # Four blocks of this much shared memory fit a GTX 1080 Ti's multiprocessor. A block may take the second figure when
 # nothing less will do: 48 KB, less its lists of filters.
 USUAL_FLOATS = 6000
-MOST_FLOATS = 12000
+MAX_FLOATS = 12000
 # Sums that a thread keeps for a weight gradient: 8 filters of 3x3, or one of 9x9.
-MOST_SUMS = 81
+MAX_SUMS = 81
 # Source channels staged in one round of the forward pass: enough that a round of 3x3 is 4,608 multiply-adds a thread.
-MOST_CHUNK = 8
+MAX_CHUNK = 8
 # A strip's window lives in registers, and its loops are unrolled.
-MOST_WINDOW = 96
-MOST_KERNEL_SIZE = 63
+MAX_WINDOW = 96
+MAX_KERNEL_SIZE = 63
 # Beyond these, a tile's 32-bit coordinates could overflow.
-MOST_STEP = 2**16
-MOST_EXTENT = 2**29
+MAX_STEP = 2**16
+MAX_EXTENT = 2**29
 # Rough costs in instructions, against 1 for a multiply-add. Shared memory delivers a quarter as many values a cycle as
 # there are multiply-adds; a fetch from global memory takes index arithmetic;
 # a round of staging waits on memory and on two barriers.
@@ -37,8 +38,8 @@ class Style(NamedTuple):
     longest: int  # The longest strip of a thread that serves one or two channels.
 
 
-# "wide" feeds the most multiply-adds from each value read. "narrow" makes twice the threads with half the registers.
-STYLES = {"wide": Style(8, 32), "narrow": Style(4, 16)}
+# Wide feeds the most multiply-adds from each value read. Narrow makes twice the threads with half the registers.
+STYLES = {"direct-wide": Style(8, 32), "direct-narrow": Style(4, 16)}
 LONGEST_DEEP_STRIP = 8
 
 
@@ -49,7 +50,7 @@ class Tile(NamedTuple):
 
 
 class Box(NamedTuple):
-    """A box in shared memory; see `Box` in strips.cuh."""
+    """A box in shared memory; see `Box` in direct.cuh."""
 
     rows: int
     columns: int
@@ -85,7 +86,7 @@ def convolution(view: View, style: Style) -> Tiling | None:
         return _patch(view, strip, tile).floats(tile.samples) + teams * team_weights
 
     def chunk(tile: Tile) -> int:
-        return _depth(view.sources, max(1, min(MOST_CHUNK, USUAL_FLOATS * 5 // 4 // floats(tile))))
+        return _depth(view.sources, max(1, min(MAX_CHUNK, USUAL_FLOATS * 5 // 4 // floats(tile))))
 
     def cost(tile: Tile) -> float:
         fetches = _patch(view, strip, tile).fetches(tile.samples) + teams * depth * view.taps
@@ -113,18 +114,18 @@ def convolution(view: View, style: Style) -> Tiling | None:
         "WEIGHT_PITCH": _weight_pitch(columns, depth),
     }
     blocks = view.groups * ceil_div(view.targets, teams * depth)
-    return Tiling("strips_convolve", constants, (tile.samples, tile.rows, tile.strips * strip), blocks)
+    return Tiling("direct_convolve", constants, (tile.samples, tile.rows, tile.strips * strip), blocks)
 
 
 def weight_gradient(view: View, style: Style) -> Tiling | None:
     """Tile the weight gradient, or return None if a window does not fit."""
     rows, columns = view.rows, view.columns
-    depth = _depth(view.targets, max(1, min(style.depth, MOST_SUMS // columns.size)))
+    depth = _depth(view.targets, max(1, min(style.depth, MAX_SUMS // columns.size)))
     strip = _strip(view, depth, style)
     if strip is None:
         return None
     # A thread that serves several filters keeps the windows of all its rows at once.
-    whole = depth * view.taps <= MOST_SUMS and (depth == 1 or rows.size * columns.span(strip) <= MOST_WINDOW * 2 // 3)
+    whole = depth * view.taps <= MAX_SUMS and (depth == 1 or rows.size * columns.span(strip) <= MAX_WINDOW * 2 // 3)
     own_rows = rows.size if whole else 1
     parts = rows.size // own_rows
     chunk = min(WARP, 1 << (view.sources - 1).bit_length())
@@ -132,10 +133,10 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
         chunk //= 2
     teams = max(1, min(THREADS // round_up(chunk * parts, WARP), ceil_div(view.targets, depth)))
     # With many parts, a block of twice the size leaves each part a quarter of a warp.
-    doubled = parts > THREADS // 8 and columns.size < MOST_FLOATS // (2 * THREADS + 1)
+    doubled = parts > THREADS // 8 and columns.size < MAX_FLOATS // (2 * THREADS + 1)
     slices = max(1, (2 if doubled else 1) * THREADS // WARP // teams * WARP // (chunk * parts))
     threads = teams * round_up(chunk * slices * parts, WARP)
-    if (own_rows * columns.size + 1) * (threads + 1) > MOST_FLOATS:
+    if (own_rows * columns.size + 1) * (threads + 1) > MAX_FLOATS:
         return None
     strip_cost = depth * strip * own_rows * columns.size + depth * strip + READ_COST * own_rows * columns.span(strip)
 
@@ -156,7 +157,7 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
         Tile(samples, down, across)
         for across in _even_parts(ceil_div(columns.target, strip), 8)
         for down in _even_parts(rows.target, 64)
-        for samples in _even_parts(view.batch, min(WARP, max(1, MOST_FLOATS // (down * across * strip * chunk))))
+        for samples in _even_parts(view.batch, min(WARP, max(1, MAX_FLOATS // (down * across * strip * chunk))))
     )
     tile = _cheapest(view, strip, tiles, floats, cost)
     if tile is None:
@@ -182,7 +183,7 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
         "SLICES": slices,
     }
     return Tiling(
-        "strips_weight_gradient",
+        "direct_weight_gradient",
         constants,
         (tile.samples, tile.rows, tile.strips * strip),
         view.groups * ceil_div(view.targets, teams * depth) * ceil_div(view.sources, chunk),
@@ -204,9 +205,9 @@ def _weight_pitch(columns: Axis, depth: int) -> int:
 def _strip(view: View, depth: int, style: Style) -> int | None:
     """Return the strip length that covers a row at the least cost."""
     for axis in (view.rows, view.columns):
-        if axis.size > MOST_KERNEL_SIZE or max(axis.stride, axis.padding, axis.dilation) > MOST_STEP:
+        if axis.size > MAX_KERNEL_SIZE or max(axis.stride, axis.padding, axis.dilation) > MAX_STEP:
             return None
-        if max(axis.source, axis.target) > MOST_EXTENT:
+        if max(axis.source, axis.target) > MAX_EXTENT:
             return None
     columns = view.columns
 
@@ -220,7 +221,7 @@ def _strip(view: View, depth: int, style: Style) -> int | None:
 
     longest = min(columns.target, style.longest if depth <= 2 else LONGEST_DEEP_STRIP)
     lengths = (strip for strip in range(longest, 0, -1) if strip == columns.target or strip % columns.period == 0)
-    return min((strip for strip in lengths if columns.span(strip) <= MOST_WINDOW), key=cost, default=None)
+    return min((strip for strip in lengths if columns.span(strip) <= MAX_WINDOW), key=cost, default=None)
 
 
 def _vector(view: View, width: int, step: int) -> int:
@@ -271,7 +272,7 @@ def _cheapest(
         count *= ceil_div(view.columns.target, tile.strips * strip)
         return count * cost(tile) * math.sqrt(max(1.0, size / USUAL_FLOATS))
 
-    fitting = ((total(tile, size), tile) for tile in tiles if (size := floats(tile)) <= MOST_FLOATS)
+    fitting = ((total(tile, size), tile) for tile in tiles if (size := floats(tile)) <= MAX_FLOATS)
     return min(fitting, default=(0.0, None))[1]
 
 

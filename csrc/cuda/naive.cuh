@@ -1,4 +1,4 @@
-// What the two plain kernels share. They take the geometries that no tile can hold, such as a kernel a thousand taps
+// What the two naive kernels share. They take the geometries that no tile can hold, such as a kernel a thousand taps
 // wide or a stride of a million: one thread a result, no shared memory, and 64-bit coordinates.
 
 #include "common.cuh"

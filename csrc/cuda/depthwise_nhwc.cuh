@@ -1,4 +1,4 @@
-// What the two lane kernels share. They serve channels-last depthwise layers whose kernel fits in registers.
+// What the two depthwise_nhwc kernels share. They serve channels-last depthwise layers whose kernel fits in registers.
 //
 // The LANES lanes of a worker take neighbouring channels, VECTOR each, so every load and store is coalesced as it
 // stands and no map passes through shared memory. A worker walks over tiles of TILE_H x TILE_W pixels, with one source

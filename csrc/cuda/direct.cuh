@@ -1,4 +1,4 @@
-// What the two strip kernels share: the patch in shared memory, a strip's window on it, and the sort by radius.
+// What the two direct kernels share: the patch in shared memory, a strip's window on it, and the sort by radius.
 //
 // A strip is STRIP neighbouring target pixels of one row. A block's tile is TILE_SAMPLES x TILE_ROWS x TILE_STRIPS
 // strips, and its patch is the source pixels under that tile. The patch holds no rows of padding: threads leave those

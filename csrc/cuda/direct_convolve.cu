@@ -8,7 +8,7 @@
 // Every warp works to one radius, so dead taps fall out of its loops. Forward, the filters are sorted and a team takes
 // the largest radius among its own. In the input gradient the filters are the source channels, and each brings its own.
 
-#include "strips.cuh"
+#include "direct.cuh"
 
 constexpr int GROUP_SOURCES = TRANSPOSED ? GROUP_FILTERS : GROUP_CHANNELS;
 constexpr int GROUP_TARGETS = TRANSPOSED ? GROUP_CHANNELS : GROUP_FILTERS;
@@ -95,7 +95,7 @@ INLINE void write_results(const float (&sums)[DEPTH][STRIP], float* results, con
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) strips_convolve(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_convolve(const Arguments args) {
   __shared__ __align__(16) float memory[greater(Patch::FLOATS + WEIGHT_FLOATS, RESULT_FLOATS)];
   __shared__ int targets[BLOCK_DEPTH];
   // If TRANSPOSED, two chunks take turns, so that one's radii are written while the other's are still read.

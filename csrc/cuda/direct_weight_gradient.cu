@@ -7,7 +7,7 @@
 //
 // The filters are sorted, and a team works to the largest radius among its own.
 
-#include "strips.cuh"
+#include "direct.cuh"
 
 constexpr int PARTS = KERNEL_H / OWN_ROWS;
 constexpr int FILTER_BLOCKS = ceil_div(GROUP_FILTERS, BLOCK_DEPTH), CHANNEL_BLOCKS = ceil_div(GROUP_CHANNELS, CHUNK);
@@ -19,7 +19,7 @@ constexpr int DY_ALIGNED = gcd(STRIP, 4);
 using Gradient = Box<Target, BLOCK_DEPTH, TILE_ROWS, TILE_COLUMNS, DY_ROW_PITCH, DY_SAMPLE_PITCH, DY_CHANNEL_PITCH,
                      TARGET_VECTOR, DY_ALIGNED>;
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) strips_weight_gradient(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_gradient(const Arguments args) {
   __shared__ __align__(16) float memory[greater(Patch::FLOATS + Gradient::FLOATS + WINDOW, (OWN_TAPS + 1) * SUM_PITCH)];
   __shared__ int filters[BLOCK_DEPTH], radii[BLOCK_DEPTH];
   constexpr int DY = Patch::FLOATS;

@@ -1,9 +1,9 @@
 // Partial sums of the weight and bias gradients for any geometry. A thread sums one live weight, or one bias, over
 // every `splits`-th row of dy. finish.cu adds the splits up.
 
-#include "plain.cuh"
+#include "naive.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) plain_weight_gradient(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS) naive_weight_gradient(const Arguments args) {
   const Offset thread = Offset(blockIdx.x) * THREADS + threadIdx.x, split = thread / PARTIALS, item = thread % PARTIALS;
   const bool is_weight = item < WEIGHTS;
   const int tap = item % TAPS, channel = item / TAPS % GROUP_CHANNELS;

@@ -1,9 +1,9 @@
 // The forward pass and the input gradient of a channels-last depthwise layer. A thread keeps its channels' weights in
-// registers for all of its tiles; lanes.cuh has the tiling.
+// registers for all of its tiles; depthwise_nhwc.cuh has the tiling.
 
-#include "lanes.cuh"
+#include "depthwise_nhwc.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) lanes_convolve(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) depthwise_nhwc_convolve(const Arguments args) {
   // The weights come through shared memory, since neighbouring channels' are a whole kernel apart in the tensor.
   constexpr int PITCH = TAPS | 1;
   __shared__ float staged[BLOCK_CHANNELS * PITCH];

@@ -1,36 +1,37 @@
-"""Tilings for the lane kernels (csrc/cuda/lanes*), which take channels-last depthwise layers with small kernels."""
+"""Tilings for csrc/cuda/depthwise_nhwc*, which take channels-last depthwise layers with small kernels."""
 
-from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, ceil_div, resident_blocks, round_up
+from sdc_fast.backends.base import ceil_div, round_up
+from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, resident_blocks
 
 # A thread keeps every tap of its channels in registers: one channel of 9x9, or two of 5x5.
-MOST_TAPS = 81
-MOST_PAIRED_TAPS = 25
+MAX_TAPS = 81
+MAX_PAIRED_TAPS = 25
 # Larger steps leave neighbouring pixels too few values in common.
-MOST_STEP = 2
-MOST_PADDING = 16
-MOST_EXTENT = 2**29
+MAX_STEP = 2
+MAX_PADDING = 16
+MAX_EXTENT = 2**29
 # Registers for addresses and loads in flight.
 SPARE_REGISTERS = 48
 
 # The most rows and columns of a tile. Common map sizes are multiples of 7 or 8. A large tile loads each value fewer
 # times; a small one leaves room for more threads, unless the taps fill the registers anyway.
-STYLES = {"lanes": (4, 8), "small lanes": (2, 8)}
+STYLES = {"depthwise_nhwc": (4, 8), "depthwise_nhwc-small": (2, 8)}
 
 
 def tiling(view: View, most: tuple[int, int], kernel: str) -> Tiling | None:
     """Tile a pass for ``kernel``, or return None if the layer is not of this kind."""
     rows, columns = view.rows, view.columns
-    if not view.channels_last or view.sources > 1 or view.targets > 1 or view.taps > MOST_TAPS:
+    if not view.channels_last or view.sources > 1 or view.targets > 1 or view.taps > MAX_TAPS:
         return None
     for axis in (rows, columns):
-        if max(axis.stride, axis.dilation) > MOST_STEP or max(axis.padding, axis.reach) > MOST_PADDING:
+        if max(axis.stride, axis.dilation) > MAX_STEP or max(axis.padding, axis.reach) > MAX_PADDING:
             return None
-        if max(axis.source, axis.target) > MOST_EXTENT:
+        if max(axis.source, axis.target) > MAX_EXTENT:
             return None
-    if view.taps > MOST_PAIRED_TAPS:
-        most = STYLES["lanes"]
+    if view.taps > MAX_PAIRED_TAPS:
+        most = STYLES["depthwise_nhwc"]
     # Pairs of 16-bit values fill a whole 128-byte line with one warp's load.
-    vector = 2 if view.element_bytes == 2 and view.groups % 2 == 0 and view.taps <= MOST_PAIRED_TAPS else 1
+    vector = 2 if view.element_bytes == 2 and view.groups % 2 == 0 and view.taps <= MAX_PAIRED_TAPS else 1
     # Half a warp of lanes still reads whole sectors, and wastes less on a channel count such as 144.
     lanes = min((WARP, WARP // 2), key=lambda count: round_up(view.groups, count * vector))
     # A forward stride doubles the window, and pairs double everything.

@@ -1,8 +1,8 @@
 // The forward pass and the input gradient for any geometry. A thread sums one target pixel over its live taps.
 
-#include "plain.cuh"
+#include "naive.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) plain_convolve(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS) naive_convolve(const Arguments args) {
   constexpr int TARGETS = TRANSPOSED ? CHANNELS : FILTERS, GROUP_TARGETS = TARGETS / GROUPS;
   constexpr int GROUP_SOURCES = TRANSPOSED ? GROUP_FILTERS : GROUP_CHANNELS;
   const Offset item = Offset(blockIdx.x) * THREADS + threadIdx.x, sample = item / TARGET_W / TARGET_H / TARGETS;
