@@ -40,6 +40,7 @@ _find("compiler._is_exporting_flag")
 
 # What a tensor is.
 dispatch_keys = _find("_C._dispatch_keys")
+is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor")
 _dispatch_key_names = _find("_C._dispatch_key_set")
 
 # Every call reads these flags, and the public properties of `torch.backends` cost several times as much.
@@ -82,6 +83,10 @@ def is_exporting() -> bool:
 def activation_memory_budget() -> float:
     """Only the compiler loads this setting, so read it only while compiling."""
     return torch._functorch.config.activation_memory_budget
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def dispatch_key_names(tensor: Tensor) -> set[str]:

@@ -8,6 +8,7 @@ import torch
 
 import sdc_fast
 from sdc_fast import backends
+from sdc_fast._dispatch import select
 from tests import harness
 from tests.harness import Case
 
@@ -34,7 +35,7 @@ BAD = [
     ("weight", torch.ones(6, 4, 0, 3), RuntimeError),
     ("weight", torch.ones(6, 4, 3, 3, dtype=torch.float64), RuntimeError),
     ("weight", torch.ones(()).expand(6, 4, 2**40, 3), RuntimeError),
-    ("radius", 1, TypeError),
+    *(("radius", value, TypeError) for value in (1.0, True, [1] * 6)),
     ("radius", radii(), ValueError),
     ("radius", radii(5), ValueError),
     ("radius", radii(2, 6), ValueError),
@@ -64,7 +65,7 @@ BAD = [
 
 @pytest.mark.parametrize(("name", "value", "error"), BAD, ids=[f"{bad[0]}-{index}" for index, bad in enumerate(BAD)])
 def test_a_bad_argument_is_named_before_any_backend_is_reached(name, value, error):
-    with mock.patch.object(backends, "select", side_effect=AssertionError), pytest.raises(error, match=name):
+    with mock.patch.object(select, "select", side_effect=AssertionError), pytest.raises(error, match=name):
         sdc_fast.conv2d(**GOOD | {name: value})
 
 
@@ -116,7 +117,7 @@ def test_a_bad_rate_is_a_value_error(rate):
         sdc_fast.expected_weight(GOOD["weight"], rate)
 
 
-@pytest.mark.parametrize("kernel_size", [0, (3, -1), (), (3, 3, 3)])
+@pytest.mark.parametrize("kernel_size", [0, (3, -1), (), (3, 3, 3, 3)])
 def test_a_bad_kernel_size_is_a_value_error(kernel_size):
     with pytest.raises(ValueError, match="kernel_size"):
         sdc_fast.sample_radius(4, kernel_size, 0.1)

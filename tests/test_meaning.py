@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import sdc_fast
+from sdc_fast._core.call import convolve
+from sdc_fast._core.levels import rate_table
+from sdc_fast._core.problem import Settings
 from tests import harness
 from tests.harness import Case
 
@@ -121,6 +124,42 @@ def test_the_output_has_the_memory_format_of_conv2d(backend, device, layout, wei
     assert sdc_fast.conv2d(x, w, radius, backend=backend).stride() == F.conv2d(x, w).stride()
 
 
-def test_the_scale_gets_no_gradient(backend, device):
-    x, w, radius, _, scale, _ = harness.operands(Case(scale=True), device)
-    assert not sdc_fast.conv2d(x, w, radius, ring_scale=scale.requires_grad_(), backend=backend).requires_grad
+@pytest.mark.parametrize("per", ["filter", "sample"])
+def test_the_scale_gets_its_gradient(backend, device, require, per):
+    """It is linear, so each factor's gradient is the result with that factor at 1 and the others at 0."""
+    case = Case(kernel=5, per=per, scale=True, bias=False, needs=(False,) * 3)
+    require(case)
+    x, w, radius, _, scale, dy = tensors = harness.operands(case, device)
+    y = sdc_fast.conv2d(x, w, radius, padding=1, ring_scale=scale.requires_grad_(), backend=backend)
+    alone = [harness.expected(case, tensors._replace(scale=unit))[0] for unit in torch.eye(3)]
+    harness.assert_close(y, harness.expected(case, tensors._replace(scale=scale.detach()))[0], case.tolerance)
+    wanted = torch.stack([(part * dy.cpu()).sum() for part in alone])
+    harness.assert_close(torch.autograd.grad(y, scale, dy)[0], wanted, case.tolerance)
+
+
+@pytest.mark.parametrize(("radius", "taps"), [(None, 25), (2, 25), (2**70, 25), (1, 9), (0, 1), (-1, 0), (-(2**70), 0)])
+@pytest.mark.parametrize("factor", [None, 2.0])
+def test_one_radius_for_all_filters_or_none(backend, device, radius, taps, factor):
+    x, w = torch.ones(1, 1, 5, 5, device=device), torch.ones(4, 1, 5, 5, device=device)
+    scale = None if factor is None else x.new_full((3,), factor)
+    for y in (
+        sdc_fast.conv2d(x, w, radius, ring_scale=scale, backend=backend),
+        sdc_fast.reference.conv2d(x, w, radius, ring_scale=scale),
+    ):
+        assert y.flatten().tolist() == pytest.approx([taps * (factor or 1)] * 4, rel=2e-5)
+
+
+@dense_and_depthwise
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_level_on_a_cutoff_keeps_that_ring_and_one_just_below_does_not(backend, device, require, base, dtype):
+    """What a layer passes: random numbers and drop probabilities, compared in float32 whatever the weight's dtype."""
+    case = base.but(kernel=5, dtype=dtype, radius=(0, 1, 2, -1, 0, 1), scale=True)
+    require(case)
+    rings = rate_table(0.7, 2, dtype, device)
+    cutoffs = torch.tensor([0.7 / 3, 1.4 / 3, 0.7], device=device)
+    levels = torch.cat([cutoffs, cutoffs.nextafter(torch.zeros_like(cutoffs))]).view(6, 1, 1, 1)
+    scale = 1 / (1 - 0.7 * torch.arange(1, 4, dtype=torch.float64) / 3)
+    tensors = harness.operands(case, device)._replace(scale=scale)
+    leaves = [t.requires_grad_() for t in (tensors.x, tensors.w, tensors.bias)]
+    y = convolve(*leaves, levels, rings, Settings((1, 1), (1, 1), (1, 1), case.groups, backend))
+    harness.assert_results(case, (y, *torch.autograd.grad(y, leaves, tensors.dy)), harness.expected(case, tensors))

@@ -73,12 +73,12 @@ def writes_beside_its_input(problem, y, x):
     "fault", [slightly_wrong, leaves_a_row_unwritten, in_the_other_layout, writes_beside_its_input]
 )
 def test_the_check_catches_a_planted_fault(fault):
-    forward = masked.forward
+    plan_forward = masked.plan_forward
 
-    def faulty(problem, x, *others):
-        return fault(problem, forward(problem, x, *others), x)
+    def faulty(problem, variant):
+        return lambda x, *others: fault(problem, plan_forward(problem, variant)(x, *others), x)
 
-    with mock.patch.object(masked, "forward", faulty), pytest.raises(AssertionError):
+    with mock.patch.object(masked, "plan_forward", faulty), pytest.raises(AssertionError):
         harness.check("masked", Case(layout="offset"))
 
 

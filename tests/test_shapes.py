@@ -1,13 +1,12 @@
 """Shapes and memory: the geometry, layouts and aliasing that kernels tend to get wrong."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import sdc_fast
 from sdc_fast import backends
+from sdc_fast._dispatch import plan
 from tests import harness
 from tests.harness import Case
 
@@ -187,18 +186,11 @@ def test_a_gradient_shared_with_a_residual_branch_and_an_output_changed_in_place
 @dense_and_depthwise
 @pytest.mark.parametrize("needs", [(True, False, False), (False, True, False), (False, False, True)], ids=str)
 def test_only_the_needed_gradients_are_computed(backend, device, base, needs):
-    module, computed = backends.load(backend), set()
-    backward = module.backward
-
-    def watched(*args, **keywords):
-        gradients = backward(*args, **keywords)
-        computed.add(tuple(gradient is not None for gradient in gradients))
-        return gradients
-
-    with mock.patch.object(module, "backward", watched):
-        # Autograd calls masked's backward pass only beside another backend's, so name its variant.
-        harness.check(backend, base.but(needs=needs), "shared" if backend == "masked" else None, device=device)
-    assert computed == {needs}
+    tensors, problem = harness.operands(base, device), harness.problem_of(base, device)
+    backward = plan.bind_backward(problem, plan.first_choices(backend, problem), needs)
+    gradients = backward(tensors.dy, tensors.x, tensors.w, *harness.encoded(tensors))
+    assert tuple(gradient is not None for gradient in gradients) == needs
+    harness.check(backend, base.but(needs=needs), device=device)
 
 
 @pytest.mark.parametrize("backend", backends.NAMES)

@@ -8,7 +8,7 @@ from torch import Tensor
 from sdc_fast import _compat
 from sdc_fast._core.checks import Radius, check_floats, check_operands, check_ranks, integer, radius_kind, sizes
 from sdc_fast._core.levels import RingTable, level_shape, radius_table
-from sdc_fast._core.problem import Per, Problem, Settings, Sizes, describe, looks_channels_last
+from sdc_fast._core.problem import Per, Problem, Settings, Sizes, check_weight_shape, describe, looks_channels_last
 from sdc_fast.backends import check_name
 from sdc_fast.rings import outer_ring
 
@@ -19,8 +19,7 @@ def encode(
     """Check a user's operands. Return the levels and the ring table, or two Nones for the whole, unscaled kernel."""
     check_operands(rank, input, weight, radius, bias, ring_scale)
     shape = weight.shape
-    if 0 in shape:
-        raise RuntimeError(f"weight must have no empty dimension, got shape {tuple(shape)}")
+    check_weight_shape(shape)
     outer = outer_ring(shape[2:])
     if isinstance(radius, Tensor):
         batch = input.shape[0] if input.dim() == rank + 2 else 1
@@ -113,6 +112,6 @@ def _per(levels: Tensor | None, weight: Tensor) -> Per:
     if levels is None:
         return "filter"
     by_connection = levels.shape[1 - weight.dim()] != 1
-    if levels.dim() == weight.dim() or levels.shape[0] == 1:
+    if levels.dim() == weight.dim():
         return "connection" if by_connection else "filter"
     return "both" if by_connection else "sample"

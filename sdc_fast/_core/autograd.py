@@ -85,7 +85,7 @@ class _Convolution(Function):
         x, w = ctx.saved_tensors
         x_dot, w_dot, bias_dot = tangents[:3]
         y_dot = _output(ctx.call, x_dot, w) + _output(ctx.call, x, w_dot)
-        return y_dot if bias_dot is None else y_dot + bias_dot[:, None, None]
+        return y_dot if bias_dot is None else y_dot + bias_dot.view(-1, *[1] * (w.dim() - 2))
 
 
 _record_convolution = direct_apply(_Convolution)

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sdc_fast._compat import any_autocast, never_compiled
-from sdc_fast._core import memo, ranks
+from sdc_fast._core import memo
 from sdc_fast._core.arguments import autocast_dtype, describe_call, settle, with_flags
 from sdc_fast._core.autograd import differentiable, gradients_wanted
 from sdc_fast._core.gate import signature
 from sdc_fast._core.levels import RingTable, rings_of_taps, whole_kernel
-from sdc_fast._core.passes import Passes
+from sdc_fast._core.passes import Passes, radius_gates
 from sdc_fast._core.problem import Problem, Settings, Sizes
 from sdc_fast._core.watchers import is_traced, needs_plain_ops
 from sdc_fast._dispatch import select
@@ -55,7 +55,7 @@ def _convolve_eagerly(
         signature(input),
         signature(weight),
         None if bias is None else signature(bias),
-        None if levels is None else (type(levels), levels.shape, rings.values.dtype),
+        None if levels is None else (signature(levels), signature(rings.values)),
         gradients_wanted(input, weight, bias),
         any_autocast() and autocast_dtype(input.device.type),
         memo.flags(input),
@@ -74,30 +74,22 @@ def _bind(
     if watched and levels is None:
         return _torchs_own(settings), None
     problem, uneven = describe_call(input, weight, bias, levels, settings)
-    planar, needs = ranks.planar(problem), gradients_wanted(input, weight, bias)
-    if problem.rank == 3:
-        needs = (needs[0], needs[1], False)
+    needs = gradients_wanted(input, weight, bias)
     kernels, variant, lasts = None, masked.variants(problem, Pass.FORWARD)[0], None
-    if watched:
-        pass
-    elif torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and not watched:
         from sdc_fast._core import compile
 
-        kernels = compile.operator_or_none(settings.backend, planar, needs)
-    else:
-        for kernel_size in (problem.kernel_size, planar.kernel_size):
-            rings_of_taps(kernel_size, problem.device, keep=True)
-        planar = with_flags(planar)
-        radii = None if levels is None or rings is None or problem.rank != 2 else (levels, rings)
-        plan = select.select(settings.backend, planar, needs, radii)
-        lasts = plan.lasts
-        if not plan.plain:
-            kernels = differentiable(Passes(settings.backend, planar, needs, plan))
-        elif problem.rank < 3:
-            variant = plan.choices[Pass.FORWARD].variant
+        kernels = compile.operator_or_none(settings.backend, problem, needs)
+    elif not watched:
+        rings_of_taps(problem.kernel_size, problem.device, keep=True)
+        problem = with_flags(problem)
+        radii = None if levels is None or rings is None else (levels, rings)
+        plan = select.select(settings.backend, problem, needs, radii)
+        variant, lasts = plan.choices[Pass.FORWARD].variant, plan.lasts
+        kernels = None if plan.plain else differentiable(Passes(settings.backend, problem, needs, plan))
     if kernels is None and problem.whole and not aten.needs_channels_first(problem):
         return _torchs_own(settings), lasts
-    run = masked.plan_forward(problem, variant) if kernels is None else ranks.lift(problem, kernels)
+    run = kernels or masked.plan_forward(problem, variant)
     return _adapt(run, problem, uneven, input, weight, bias, levels, rings, kernels is not None), lasts
 
 
@@ -121,8 +113,11 @@ def _adapt(
     dtype = problem.dtype
     if levels is None or rings is None:
         run = _with_whole_kernel(run, problem)
-    elif rings.values.dtype != scale_dtype(dtype) or (levels.dim() > weight.dim() and problem.batch == 1):
-        run = _with_plain_levels(run, problem)
+    else:
+        if on_kernels and not is_traced():
+            run = _with_gated_radii(run, problem, levels, rings.values.to(scale_dtype(dtype)))
+        if rings.values.dtype != scale_dtype(dtype):
+            run = _with_table_in(run, scale_dtype(dtype))
     if input.dtype != dtype or weight.dtype != dtype or (bias is not None and bias.dtype != dtype):
         run = _with_casts(run, dtype, on_kernels)
     if max(uneven):
@@ -138,15 +133,19 @@ def _with_whole_kernel(run: Forward, problem: Problem) -> Bound:
     return lambda x, w, bias, levels, rings: run(x, w, bias, whole_levels, whole_rings)
 
 
-def _with_plain_levels(run: Forward, problem: Problem) -> Bound:
-    """Serve levels for each sample of a batch of one, and a table that was made for another dtype."""
+def _with_gated_radii(run: Forward, problem: Problem, levels: Tensor, table: Tensor) -> Bound:
+    """Radii that pass their gates untouched need not be looked at again, since the lookup's key describes them."""
+    admit_levels, admit_table = radius_gates(problem)
+    if admit_levels(levels).contiguous() is levels and admit_table(table).contiguous() is table:
+        return run
+    return lambda x, w, bias, levels, rings: run(
+        x, w, bias, admit_levels(levels).contiguous(), RingTable(admit_table(rings.values).contiguous(), rings.scaled)
+    )
 
-    def adapted(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
-        if rings.values.dtype != scale_dtype(problem.dtype):
-            rings = RingTable(rings.values.to(scale_dtype(problem.dtype)), rings.scaled)
-        return run(x, w, bias, levels[0] if levels.dim() > w.dim() and problem.batch == 1 else levels, rings)
 
-    return adapted
+def _with_table_in(run: Forward, dtype: torch.dtype) -> Bound:
+    """Serve a layer whose weight changed its dtype without the layer's knowledge."""
+    return lambda x, w, bias, levels, rings: run(x, w, bias, levels, RingTable(rings.values.to(dtype), rings.scaled))
 
 
 def _with_casts(run: Forward, dtype: torch.dtype, cast_weight: bool) -> Bound:

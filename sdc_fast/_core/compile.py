@@ -31,7 +31,7 @@ def operator_or_none(backend: str, problem: Problem, needs: Needs) -> Forward | 
 def _known(field: Any) -> Any:
     """Return a problem's field as a constant, with None for each dynamic number."""
     if isinstance(field, tuple):
-        return _known(field[0]), _known(field[1])
+        return tuple(_known(each) for each in field)
     if isinstance(field, bool) or not isinstance(field, (int, float)):
         return field
     return guard_scalar(field) if has_static_value(field) else None
@@ -54,10 +54,10 @@ def _always_masked(needs: Needs, *fields: Any) -> bool:
 
 
 def _with_output_side(problem: Problem, side: int) -> Problem:
-    """Resize the problem so that its output is at least ``side`` high and wide."""
+    """Resize the problem so that its output is at least ``side`` along each axis."""
     axes = list(zip(problem.kernel_size, problem.stride, problem.padding, problem.dilation, strict=True))
-    (height, out_height), (width, out_width) = (_axis(side, *axis) for axis in axes)
-    return problem._replace(in_size=(height, width), out_size=(out_height, out_width))
+    in_size, out_size = zip(*(_axis(side, *axis) for axis in axes), strict=True)
+    return problem._replace(in_size=in_size, out_size=out_size)
 
 
 def _axis(side: int, kernel: int, stride: int, padding: int, dilation: int) -> tuple[int, int]:

@@ -41,8 +41,8 @@ def why_closed(tensor: Tensor) -> str | None:
         return "on a tensor subclass"
     if torch.compiler.is_compiling():  # The compiled operator meets the real tensor, and asks again.
         return None
-    keys = dispatch_key_names(tensor) - _LAZY_KEYS - {"CPU", "CUDA"}
-    unknown = sorted(key for key in keys if not key.startswith(_HARMLESS_KEYS))
+    keys = dispatch_key_names(tensor) - _LAZY_KEYS
+    unknown = sorted(key for key in keys if not key.startswith(_HARMLESS_KEYS) and key.lower() != tensor.device.type)
     if not unknown:
         return None
     return "on batched gradients" if "Batched" in unknown else f"on a tensor of kind {', '.join(unknown)}"
@@ -67,7 +67,7 @@ class Gate:
         found = (tuple(tensor.shape), tensor.dtype, tensor.device)
         if found != self._expected:
             planned, now = ("{} in {} on {}".format(*facts) for facts in (self._expected, found))
-            raise RuntimeError(f"the convolution's {self._name} was {planned} in the forward pass, and is now {now}")
+            raise RuntimeError(f"the convolution's {self._name} should be {planned}, but is now {now}")
         if "ZeroTensor" in dispatch_key_names(tensor):
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

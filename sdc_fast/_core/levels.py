@@ -49,8 +49,9 @@ class RingTable:
 
 
 def level_shape(per: Per, batch: int, weight_shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the shape of the levels. One sample's radii do not vary by sample."""
     shape = (weight_shape[0], weight_shape[1] if per in ("connection", "both") else 1, *[1] * (len(weight_shape) - 2))
-    return (batch, *shape) if per in ("sample", "both") else shape
+    return (batch, *shape) if per in ("sample", "both") and batch != 1 else shape
 
 
 def rate_table(rate: float, outer: int, dtype: torch.dtype, device: torch.device) -> RingTable:

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from sdc_fast._compat import never_compiled
 from sdc_fast._core.gate import Gate
-from sdc_fast._core.levels import RingTable, level_shape
-from sdc_fast._core.passes import passes_for, plain_backward
+from sdc_fast._core.levels import RingTable
+from sdc_fast._core.passes import passes_for, plain_backward, radius_gates
 from sdc_fast._core.problem import Problem, describe
 from sdc_fast.backends.base import Needs
-from sdc_fast.rings import scale_dtype
 
 
 def convolve(
@@ -33,10 +32,11 @@ def pack(backend: str, problem: Problem, needs: Needs) -> tuple[list[int], list[
 def _unpack(
     x_shape: Any, w_shape: Any, dtype: torch.dtype, device: torch.device, integers: Any, switches: Any, *others: Any
 ) -> tuple[Problem, Needs]:
-    stride, padding, dilation = (tuple(integers[first : first + 2]) for first in (0, 2, 4))
+    rank = len(w_shape) - 2
+    stride, padding, dilation = (tuple(integers[index * rank : (index + 1) * rank]) for index in range(3))
     channels_last, bias, whole, needs_x, needs_w, needs_bias = switches
     per, tuning_rate = others[:2]
-    problem = describe(x_shape, w_shape, per, stride, padding, dilation, integers[6], channels_last, dtype, device)
+    problem = describe(x_shape, w_shape, per, stride, padding, dilation, integers[-1], channels_last, dtype, device)
     return problem._replace(bias=bias, whole=whole, tuning_rate=tuning_rate), (needs_x, needs_w, needs_bias)
 
 
@@ -44,13 +44,7 @@ def _unpack(
 def _unpack_with_gates(*arguments: Any) -> tuple[Problem, Needs, Gate, Gate]:
     """A graph saves levels and tables as it does any tensor, so here they too must pass a gate."""
     problem, needs = _unpack(*arguments)
-    levels = Gate("radii", level_shape(problem.per, problem.batch, problem.weight_shape), torch.float32, problem.device)
-    return (
-        problem,
-        needs,
-        levels,
-        Gate("ring table", (2, problem.outer_ring + 1), scale_dtype(problem.dtype), problem.device),
-    )
+    return problem, needs, *radius_gates(problem)
 
 
 def _bind(x: Tensor, w: Tensor, levels: Tensor, table: Tensor, integers: Any, switches: Any, *others: Any) -> Any:

@@ -1,23 +1,35 @@
 """A plan behind its gates. Eager autograd and the compiled operators both reach the kernels through it."""
 
+import torch
 from torch import Tensor
 
 from sdc_fast._core import memo
 from sdc_fast._core.arguments import with_flags
 from sdc_fast._core.gate import Closed, Gate
-from sdc_fast._core.levels import RingTable
+from sdc_fast._core.levels import RingTable, level_shape
 from sdc_fast._core.problem import Problem
 from sdc_fast._core.watchers import needs_plain_ops
 from sdc_fast._dispatch import select
 from sdc_fast._dispatch.plan import Plan, bind_backward, first_choices
 from sdc_fast.backends import masked
 from sdc_fast.backends.base import Gradients, Needs, Pass
+from sdc_fast.rings import scale_dtype
 
 NO_GRADIENTS = (False, False, False)
 
 
+def radius_gates(problem: Problem) -> tuple[Gate, Gate]:
+    """Return the gates of the levels and of the ring table's values."""
+    shape, device = level_shape(problem.per, problem.batch, problem.weight_shape), problem.device
+    table = Gate("ring table", (2, problem.outer_ring + 1), scale_dtype(problem.dtype), device)
+    return Gate("radii", shape, torch.float32, device), table
+
+
 class Passes:
-    """The forward pass of a 2-D problem, and the gradients in ``needs``."""
+    """The forward pass of a problem, and the gradients in ``needs``.
+
+    Levels and ring tables are the package's own tensors. Whoever hands them in has put them through `radius_gates`.
+    """
 
     def __init__(self, backend: str, problem: Problem, needs: Needs, plan: Plan) -> None:
         self.backend, self.problem, self.needs, self.plan = backend, problem, needs, plan

@@ -8,13 +8,15 @@ import torch
 
 from sdc_fast.rings import outer_ring
 
-# One number for each spatial axis. A kernel's problem always has two: see `sdc_fast._core.ranks`.
+# One number for each spatial axis. A kernel's problem always has two: see `sdc_fast.backends.ranks`.
 Sizes = tuple[int, ...]
 Per = Literal["filter", "sample", "connection", "both"]
 
 # Kernels hold one image's coordinates in 32 bits (offsets into tensors take 64).
 MAX_EXTENT = 2**31 - 1
 MAX_IMAGE_ELEMENTS = 2**44
+# Radii travel as float32, which holds every integer up to this.
+MAX_KERNEL_SIZE = 2**24
 
 
 class Settings(NamedTuple):
@@ -119,8 +121,7 @@ def describe(
             raise RuntimeError(f"{name} must be between {least} and {MAX_EXTENT}, got {values}")
     if groups < 1 or out_channels % groups:
         raise RuntimeError(f"groups must be positive and divide the weight's {out_channels} filters, got {groups}")
-    if any(size < 1 for size in weight_shape):
-        raise RuntimeError(f"weight must have no empty dimension, got shape {tuple(weight_shape)}")
+    check_weight_shape(weight_shape)
     if in_channels != group_channels * groups:
         raise RuntimeError(
             f"input has {in_channels} channels, but a weight of shape {tuple(weight_shape)} with "
@@ -153,6 +154,13 @@ def describe(
         dtype,
         device,
     )
+
+
+def check_weight_shape(shape: Sequence[int]) -> None:
+    if min(shape) < 1:
+        raise RuntimeError(f"weight must have no empty dimension, got shape {tuple(shape)}")
+    if max(shape[2:]) > MAX_KERNEL_SIZE:
+        raise RuntimeError(f"weight must have at most {MAX_KERNEL_SIZE} taps along an axis, got shape {tuple(shape)}")
 
 
 def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

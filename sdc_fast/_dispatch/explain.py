@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sdc_fast import backends
-from sdc_fast._core import ranks
 from sdc_fast._core.arguments import describe_call, encode, settle, with_flags
 from sdc_fast._dispatch import select
 from sdc_fast._dispatch.plan import Choice
@@ -64,7 +63,7 @@ def explain(
     rate = None if tuning_rate is None else check_rate(tuning_rate)
     settings = settle(2, stride, padding, dilation, groups, backend, rate)
     levels, rings = encode(2, input, weight, radius, bias, ring_scale)
-    problem = with_flags(ranks.planar(describe_call(input, weight, bias, levels, settings)[0]))
+    problem = with_flags(describe_call(input, weight, bias, levels, settings)[0])
     plan = select.select(backend, problem, (True, True, bias is not None))
     names = select.candidates(backend, problem)
     out = select.declined(problem) if backend == "auto" else dict.fromkeys(backends.NAMES, f"{backend=} was asked for")

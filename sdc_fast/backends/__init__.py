@@ -2,10 +2,10 @@
 
 import functools
 import importlib
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-if TYPE_CHECKING:
-    from sdc_fast.backends.base import Backend
+from sdc_fast.backends.base import Backend
+from sdc_fast.backends.ranks import AnyRank
 
 NAMES = ("triton", "cuda", "cpu", "masked")
 
@@ -17,5 +17,6 @@ def check_name(name: str) -> str:
 
 
 @functools.cache
-def load(name: str) -> "Backend":
-    return cast("Backend", importlib.import_module(f"sdc_fast.backends.{name}"))
+def load(name: str) -> Backend:
+    module = importlib.import_module(f"sdc_fast.backends.{name}")
+    return cast(Backend, module) if name == "masked" else AnyRank(module)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sdc_fast._core import gate
+from sdc_fast import _compat
 from sdc_fast._core.levels import RingTable, level_shape, rings_of_taps
 from sdc_fast._core.problem import Problem
 from sdc_fast._core.watchers import is_traced
@@ -177,9 +177,9 @@ def _fold(maps: Tensor) -> Tensor:
 
 def _formatted(problem: Problem, result: Tensor) -> Tensor:
     result = result.to(problem.dtype)
-    if not is_traced():
-        if gate.why_closed(result):  # Batched gradients know no memory format.
+    if not torch.compiler.is_compiling():
+        if _compat.is_batched_gradient(result):  # Batched gradients know no memory format.
             return result
-        if result._base is not None:
+        if _compat.is_view(result):
             return result.clone(memory_format=problem.memory_format)
     return result.contiguous(memory_format=problem.memory_format)
