@@ -1,89 +1,108 @@
-// The kernels' one entry point. A call is a flat list of integers, built by sdc_fast/backends/cpu/launch.py.
+// The kernels' entry points. Layers and calls are flat lists of integers, built by sdc_fast/backends/cpu/launch.py.
 #pragma once
 
-#include "depthwise/depthwise.h"
-#include "dense/per_sample.h"
-#include "dense/winograd.h"
+#include <stdexcept>
+
+#include "dense/plan.h"
+#include "depthwise/plan.h"
 
 namespace sdc {
 
-enum class Algorithm : Index { kDirect, kWinograd, kDepthwise };
-
-struct Call {
-  struct Tensor {
-    Index address;  // 0 if absent.
-    Index strides[4];
-  };
-
-  Algorithm algorithm;
-  Dtype dtype;
-  Per per;
-  Index radius_offset, batch, groups, group_channels, group_filters;
-  Axis down, across;
-  Index threads, radii, scale;
-  // A backward pass has the output gradient in `y`, and at least one of `dx` and `dw`. The taps of a weight are evenly
-  // spaced, the last stride apart. Only the depthwise kernels write `dbias`, and only beside `dw`.
-  Tensor x, y, w, bias, dx, dw, dbias;
+struct Operand {
+  Index address, strides[4];
 };
 
-inline Problem unpack(const Call& c) {
-  const auto view = [&](const Call::Tensor& t, Index height, Index width, Index image, Index channel, Index row) {
-    return View{reinterpret_cast<void*>(t.address), c.dtype, height, width, image, channel, row, t.strides[3]};
-  };
-  const auto maps = [&](const Call::Tensor& t, Index height, Index width) {
-    return view(t, height, width, t.strides[0], t.strides[1], t.strides[2]);
-  };
-  const auto kernels = [&](const Call::Tensor& t) {
-    return view(t, c.group_channels, c.down.kernel * c.across.kernel, 0, t.strides[0], t.strides[1]);
-  };
-  const auto biases = [&](const Call::Tensor& t) { return view(t, 1, 1, 0, t.strides[0], 0); };
-  return {c.batch,
-          c.groups,
-          c.group_channels,
-          c.group_filters,
-          c.down,
-          c.across,
-          c.per,
-          c.radius_offset,
-          c.threads,
-          reinterpret_cast<const Index*>(c.radii),
-          reinterpret_cast<const float*>(c.scale),
-          maps(c.x, c.down.in, c.across.in),
-          maps(c.y, c.down.out, c.across.out),
-          kernels(c.w),
-          biases(c.bias),
-          maps(c.dx, c.down.in, c.across.in),
-          kernels(c.dw),
-          biases(c.dbias)};
-}
+// `levels` and `rings` are the addresses of what sdc_fast/_core/levels.py describes. The taps of a weight are evenly
+// spaced, the last stride apart. Results are dense in the layer's layout. What is absent has the address 0.
+struct ForwardCall {
+  Index threads, levels, rings;
+  Operand x, w;
+  Index bias, bias_stride, y;
+};
+struct BackwardCall {
+  Index threads, levels, rings;
+  Operand x, w, dy;
+  Index dx, dw, dbias;
+};
 
-inline bool is_forward(const Problem& p) { return !p.dx.data && !p.dw.data; }
-
-inline void run_passes(const Problem& p, void (*convolve)(const Problem&, bool),
-                       void (*weight_gradient)(const Problem&)) {
-  if (is_forward(p)) convolve(p, false);
-  if (p.dw.data) weight_gradient(p);
-  if (p.dx.data) convolve(p, true);
-}
-
-// Throws std::bad_alloc if scratch memory cannot be had.
-inline void run(const Call& call) {
-  const Problem p = unpack(call);
-  const View& maps = is_forward(p) ? p.y : p.dx;
-  if (maps.data) prefer_huge_pages(maps.data, p.batch * maps.image * maps.element_bytes());
-  if (call.algorithm == Algorithm::kDepthwise) return is_forward(p) ? Depthwise(p).forward() : Depthwise(p).backward();
-  if (call.algorithm == Algorithm::kDirect) {
-    if (p.per == Per::kSample) return run_passes(p, per_sample::convolve, per_sample::weight_gradient);
-    return run_passes(p, direct::convolve, direct::weight_gradient);
+// A plan with its layer, which turns each call into a `Problem`.
+class BoundPlan {
+ public:
+  // Throws std::invalid_argument if no algorithm of this name takes the layer.
+  BoundPlan(std::string_view algorithm, const Layer& layer) : blank_(blank(layer)), plan_(plan_dense(algorithm, layer)) {
+    if (!plan_) plan_ = plan_depthwise(algorithm, layer);
+    if (!plan_) throw std::invalid_argument("algorithm");
   }
-  with_constant<3, 5>(p.down.kernel, [&](auto size) {
-    using Kernel = Winograd<7 - size(), size()>;
-    run_passes(p, Kernel::convolve, Kernel::weight_gradient);
-  });
-  if (p.per == Per::kSample) {
-    std::vector<Index> radii;
-    run_passes(per_sample::inner_rings(p, radii), per_sample::convolve, per_sample::weight_gradient);
+
+  void run(const ForwardCall& call) const {
+    std::vector<int> radii;
+    Problem p = unpack(call, radii);
+    p.bias.data = reinterpret_cast<void*>(call.bias);
+    p.bias.channel = call.bias_stride;
+    place_result(p.y, call.y);
+    plan_->forward(p);
   }
-}
+
+  void run(const BackwardCall& call) const {
+    std::vector<int> radii;
+    Problem p = unpack(call, radii);
+    place_maps(p.y, call.dy);
+    place_result(p.dx, call.dx);
+    p.dw.data = reinterpret_cast<void*>(call.dw);
+    p.dbias.data = reinterpret_cast<void*>(call.dbias);
+    plan_->backward(p);
+  }
+
+ private:
+  // The problem without any address, and with dense strides.
+  static Problem blank(const Layer& l) {
+    const auto maps = [&](Index channels, Index height, Index width) {
+      const Index area = height * width;
+      return l.channels_last ? View{nullptr, l.dtype, height, width, channels * area, 1, width * channels, channels}
+                             : View{nullptr, l.dtype, height, width, channels * area, area, width, 1};
+    };
+    const Index depth = l.group_channels, taps = l.taps();
+    const View x = maps(l.groups * depth, l.down.in, l.across.in), y = maps(l.filters(), l.down.out, l.across.out);
+    const View w = l.channels_last && depth > 1 ? View{nullptr, l.dtype, depth, taps, 0, depth * taps, 1, depth}
+                                                : View{nullptr, l.dtype, depth, taps, 0, depth * taps, taps, 1};
+    const View bias{nullptr, l.dtype, 1, 1, 0, 1, 0, 0};
+    return {l, 1, nullptr, nullptr, x, y, w, bias, x, w, bias};
+  }
+
+  static void place_maps(View& view, const Operand& operand) {
+    const auto& [image, channel, row, pixel] = operand.strides;
+    view = {reinterpret_cast<void*>(operand.address), view.dtype, view.height, view.width, image, channel, row, pixel};
+  }
+
+  void place_result(View& view, Index address) const {
+    view.data = reinterpret_cast<void*>(address);
+    if (view.data) prefer_huge_pages(view.data, blank_.batch * view.image * view.element_bytes());
+  }
+
+  // What both directions share. `radii` holds the problem's radii.
+  template <class Call>
+  Problem unpack(const Call& call, std::vector<int>& radii) const {
+    Problem p = blank_;
+    p.threads = call.threads;
+    place_maps(p.x, call.x);
+    p.w.data = reinterpret_cast<void*>(call.w.address);
+    p.w.channel = call.w.strides[0], p.w.row = call.w.strides[1], p.w.pixel = call.w.strides[3];
+    if (p.whole) return p;
+    const float *levels = reinterpret_cast<const float*>(call.levels), *cutoffs = reinterpret_cast<const float*>(call.rings);
+    const Index rings = p.outer_ring() + 1;
+    radii.resize(p.radius_count());
+    for (std::size_t i = 0; i < radii.size(); ++i) {
+      int reached = 0;
+      for (Index ring = 0; ring < rings; ++ring) reached += levels[i] >= cutoffs[ring];
+      radii[i] = reached - 1;
+    }
+    p.radii = radii.data();
+    p.scale = cutoffs + rings;
+    return p;
+  }
+
+  const Problem blank_;
+  std::unique_ptr<Plan> plan_;
+};
 
 }  // namespace sdc

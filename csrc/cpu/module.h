@@ -11,27 +11,81 @@
 
 namespace {
 
-PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  sdc::Index fields[sizeof(sdc::Call) / sizeof(sdc::Index)];
-  if (count != static_cast<Py_ssize_t>(std::size(fields))) {
-    return PyErr_Format(PyExc_TypeError, "a call has %zu fields, got %zd: rebuild sdc_fast", std::size(fields), count);
+constexpr const char* kPlanCapsule = "sdc_fast.cpu.plan";
+
+// Reads the fields of a record that holds only integers. Each argument is one of them, or a tuple of them.
+template <class Record>
+bool parse(PyObject* const* arguments, Py_ssize_t count, Record& record) {
+  constexpr Py_ssize_t kFields = sizeof(Record) / sizeof(sdc::Index);
+  sdc::Index fields[kFields];
+  Py_ssize_t found = 0;
+  const auto take = [&](PyObject* number) {
+    if (found < kFields) fields[found] = PyLong_AsLongLong(number);
+    ++found;
+  };
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (!PyTuple_CheckExact(arguments[i])) {
+      take(arguments[i]);
+      continue;
+    }
+    for (Py_ssize_t j = 0, size = PyTuple_Size(arguments[i]); j < size; ++j) take(PyTuple_GetItem(arguments[i], j));
   }
-  for (Py_ssize_t i = 0; i < count; ++i) fields[i] = PyLong_AsLongLong(arguments[i]);
-  if (PyErr_Occurred()) return nullptr;
+  if (found != kFields) PyErr_Format(PyExc_TypeError, "expected %zd integers, got %zd: rebuild sdc_fast", kFields, found);
+  if (PyErr_Occurred()) return false;
+  record = sdc::load<Record>(fields);
+  return true;
+}
+
+PyObject* out_of_memory() {
+  return PyErr_Format(PyExc_MemoryError, "the cpu backend could not allocate its scratch memory");
+}
+
+void release(PyObject* capsule) { delete static_cast<sdc::BoundPlan*>(PyCapsule_GetPointer(capsule, kPlanCapsule)); }
+
+PyObject* plan(PyObject*, PyObject* arguments) {
+  const char* algorithm;
+  PyObject* fields;
+  sdc::Layer layer;
+  if (!PyArg_ParseTuple(arguments, "sO", &algorithm, &fields) || !parse(&fields, 1, layer)) return nullptr;
+  try {
+    auto bound = std::make_unique<sdc::BoundPlan>(algorithm, layer);
+    PyObject* capsule = PyCapsule_New(bound.get(), kPlanCapsule, release);
+    if (capsule) bound.release();
+    return capsule;
+  } catch (const std::bad_alloc&) {
+    return out_of_memory();
+  } catch (const std::invalid_argument&) {
+    return PyErr_Format(PyExc_ValueError, "the cpu backend has no algorithm '%s' for this layer", algorithm);
+  }
+}
+
+template <class Call>
+PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  Call call;
+  if (!parse(arguments + 1, count - 1, call)) return nullptr;
+  const auto* bound = static_cast<const sdc::BoundPlan*>(PyCapsule_GetPointer(arguments[0], kPlanCapsule));
+  if (!bound) return nullptr;
   bool allocated = true;
   PyThreadState* state = PyEval_SaveThread();
   try {
-    sdc::run(sdc::load<sdc::Call>(fields));
+    bound->run(call);
   } catch (const std::bad_alloc&) {
     allocated = false;
   }
   PyEval_RestoreThread(state);
-  if (!allocated) return PyErr_Format(PyExc_MemoryError, "the cpu backend could not allocate its scratch memory");
+  if (!allocated) return out_of_memory();
   Py_RETURN_NONE;
 }
 
+template <class Call>
+PyMethodDef runner(const char* name, const char* doc) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run<Call>)), METH_FASTCALL, doc};
+}
+
 PyMethodDef methods[] = {
-    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run)), METH_FASTCALL, "Run one sdc::Call."},
+    {"plan", plan, METH_VARARGS, "plan(algorithm, fields of sdc::Layer)"},
+    runner<sdc::ForwardCall>("forward", "forward(plan, *fields of sdc::ForwardCall)"),
+    runner<sdc::BackwardCall>("backward", "backward(plan, *fields of sdc::BackwardCall)"),
     {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sdc_fast CPU kernels", nullptr, 0, methods, {}, {}, {}, {}};

@@ -1,35 +1,49 @@
 // One convolution with its operands, and the handling of radii that all kernels share.
 #pragma once
 
+#include <memory>
+#include <string_view>
+
 #include "pack.h"
 
 namespace sdc {
 
 enum class Per : Index { kFilter, kSample, kConnection };
 
-struct Problem {
+// All that is fixed when a plan is made. The flags are 0 or 1.
+struct Layer {
+  Dtype dtype;
+  Per per;
+  Index whole;          // Every tap is live and unscaled.
+  Index channels_last;  // The layout of the results, and the one that the operands most likely have.
   Index batch, groups, group_channels, group_filters;
   Axis down, across;
-  Per per;
-  Index radius_offset, threads;
-  const Index* radii;
-  const float* scale;  // May be null, as may the data of `bias` and of each result.
-  // Weights are viewed as one image whose channels are the filters, with a row for each input channel and a column
-  // for each tap. Biases are the same with a single pixel.
-  View x, y, w, bias;  // In a backward pass, `y` holds the output gradient.
-  View dx, dw, dbias;
 
   Index filters() const { return groups * group_filters; }
   Index taps() const { return down.kernel * across.kernel; }
   Index outer_ring() const { return (std::max(down.kernel, across.kernel) - 1) / 2; }
   Index ring(Index row, Index col) const { return std::max(down.ring(row), across.ring(col)); }
   Index live_taps(Index radius) const { return down.window(radius).size() * across.window(radius).size(); }
+  Index radius_count() const {
+    return filters() * (per == Per::kFilter ? 1 : per == Per::kSample ? batch : group_channels);
+  }
+};
+
+// One call of a layer.
+struct Problem : Layer {
+  Index threads;
+  const int* radii;    // From -1 to the outer ring. Null if the layer is `whole`.
+  const float* scale;  // May be null, as may the data of `bias` and of each result.
+  // Weights are viewed as one image whose channels are the filters, with a row for each input channel and a column
+  // for each tap. Biases are the same with a single pixel.
+  View x, y, w, bias;  // In a backward pass, `y` holds the output gradient.
+  View dx, dw, dbias;
 
   int radius(Index sample, Index filter, Index channel) const {
-    const Index at = per == Per::kFilter   ? filter
-                     : per == Per::kSample ? sample * filters() + filter
-                                           : filter * group_channels + channel;
-    return std::clamp(radii[at], radius_offset - 1, radius_offset + outer_ring()) - radius_offset;
+    if (!radii) return outer_ring();
+    return radii[per == Per::kFilter   ? filter
+                 : per == Per::kSample ? sample * filters() + filter
+                                       : filter * group_channels + channel];
   }
 
   // The filter's largest radius over the samples or the connections.
@@ -39,6 +53,17 @@ struct Problem {
     for (Index i = 0; i < count && widest < outer_ring(); ++i) widest = std::max(widest, radius(i, filter, i));
     return widest;
   }
+};
+
+// An algorithm, prepared for one layer. Several threads may run one plan at once, so a call changes nothing in it.
+// A call throws std::bad_alloc if scratch memory cannot be had.
+class Plan {
+ public:
+  virtual ~Plan() = default;
+  // Writes `y`.
+  virtual void forward(const Problem& p) const = 0;
+  // Writes those of `dx`, `dw` and `dbias` that have data. `dbias` is asked for only beside `dw`.
+  virtual void backward(const Problem& p) const = 0;
 };
 
 // The ring and the factor of each tap.

@@ -43,7 +43,7 @@ inline void weight_gradient(const Problem& p) {
 
 // What is left once the filters that a sample keeps whole are done: a convolution with the inner rings of the kernel,
 // for the few other filters, which adds to the results. `radii` holds its radii.
-inline Problem inner_rings(const Problem& p, std::vector<Index>& radii) {
+inline Problem inner_rings(const Problem& p, std::vector<int>& radii) {
   radii.resize(p.batch * p.filters());
   for (Index i = 0; i < p.batch * p.filters(); ++i) {
     const int radius = p.radius(i / p.filters(), i % p.filters(), 0);
@@ -51,8 +51,7 @@ inline Problem inner_rings(const Problem& p, std::vector<Index>& radii) {
   }
   Problem inner = p;
   inner.radii = radii.data();
-  inner.radius_offset = 0;
-  inner.bias.data = nullptr;
+  inner.bias.data = inner.dbias.data = nullptr;
   inner.y.accumulate = inner.dx.accumulate = inner.dw.accumulate = true;
   if (p.taps() == 9) {  // Only the centre remains, so there is less to pack.
     for (Axis* axis : {&inner.down, &inner.across}) axis->kernel = 1, axis->padding -= 1;

@@ -1,22 +1,26 @@
-"""Loads the extension for this processor, and flattens a pass into the `Call` of csrc/cpu/call.h."""
+"""Loads the extension for this processor, and binds its plans. The integers passed are those of csrc/cpu/call.h."""
 
 import functools
 import importlib
+import math
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from sdc_fast._core.levels import RingTable
 from sdc_fast._core.problem import Problem
+from sdc_fast.backends.base import Backward, Forward, Gradients, Needs, Picks, allocator
+from sdc_fast.backends.cpu import depthwise
 
-ALGORITHMS = ("direct", "winograd", "depthwise")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PERS = ("filter", "sample", "connection")
 LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 
 # Waking the threads costs about as much as this many multiplications.
 _WORK_FOR_THREADS = 150_000
-_ABSENT = (0, 0, 0, 0, 0)
+_NO_BIAS = (0, 0)
 
 
 @functools.cache
@@ -27,59 +31,84 @@ def instruction_set() -> str:
 
 
 @functools.cache
-def entry_point() -> Callable[..., None]:
-    return importlib.import_module(f"sdc_fast.backends.cpu._{instruction_set()}").run
+def extension() -> ModuleType:
+    return importlib.import_module(f"sdc_fast.backends.cpu._{instruction_set()}")
 
 
-def thread_count(work: int) -> int:
+def thread_counter(problem: Problem) -> Callable[[], int]:
     """Use all of torch's threads or one: a team of another size would make OpenMP end threads and start them anew."""
-    return torch.get_num_threads() if work >= _WORK_FOR_THREADS else 1
+    # Moving an output or a weight counts as 16 multiplications.
+    outputs, depth = problem.batch * math.prod(problem.out_size), problem.group_channels * problem.taps
+    work = problem.out_channels * (outputs + 16) * (depth + 16)
+    return torch.get_num_threads if work >= _WORK_FOR_THREADS else lambda: 1
 
 
-def evenly_spaced(w: Tensor) -> Tensor:
-    """Return the weight with all the taps of a kernel one stride apart, as both usual layouts have them."""
-    return w if w.stride(2) == w.stride(3) * w.shape[3] else w.clone(memory_format=torch.contiguous_format)
+def plan_forward(problem: Problem, variant: str) -> Forward:
+    launch, threads = functools.partial(extension().forward, _plan(problem, variant)), thread_counter(problem)
+    new_y, width = allocator(problem, problem.output_shape), problem.kernel_size[1]
+
+    def forward(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
+        y, w_strides = new_y(), w.stride()
+        if w_strides[2] != w_strides[3] * width:
+            w, w_strides = _evenly_spaced(w)
+        launch(
+            threads(),
+            levels.data_ptr(),
+            rings.values.data_ptr(),
+            x.data_ptr(),
+            x.stride(),
+            w.data_ptr(),
+            w_strides,
+            _NO_BIAS if bias is None else (bias.data_ptr(), *bias.stride()),
+            y.data_ptr(),
+        )
+        return y
+
+    return forward
 
 
-def run(
-    problem: Problem,
-    algorithm: str,
-    radius: Tensor,
-    scale: Tensor | None,
-    x: Tensor,
-    y: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    dx: Tensor | None = None,
-    dw: Tensor | None = None,
-    dbias: Tensor | None = None,
-) -> None:
-    """Write the output to ``y`` or, given ``dx`` or ``dw``, the gradients for the output gradient ``y``."""
-    header, work = _header(problem, algorithm)
-    entry_point()(
-        *header,
-        thread_count(work),
-        radius.data_ptr(),
-        0 if scale is None else scale.data_ptr(),
-        x.data_ptr(),
-        *x.stride(),
-        y.data_ptr(),
-        *y.stride(),
-        w.data_ptr(),
-        *w.stride(),
-        *(_ABSENT if bias is None else (bias.data_ptr(), bias.stride(0), 0, 0, 0)),
-        *(_ABSENT if dx is None else (dx.data_ptr(), *dx.stride())),
-        *(_ABSENT if dw is None else (dw.data_ptr(), *dw.stride())),
-        *(_ABSENT if dbias is None else (dbias.data_ptr(), 1, 0, 0, 0)),
-    )
+def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
+    """One algorithm makes all the gradients: the one picked for the weight gradient, if that is needed."""
+    variant = picks[1] if needs[1] else picks[0]
+    launch, threads = functools.partial(extension().backward, _plan(problem, variant)), thread_counter(problem)
+    new_dx = allocator(problem, problem.input_shape) if needs[0] else None
+    new_dw = allocator(problem, problem.weight_shape) if needs[1] else None
+    new_db = allocator(problem, (problem.out_channels,)) if needs[2] and variant in depthwise.ALGORITHMS else None
+    width = problem.kernel_size[1]
+
+    def backward(dy: Tensor, x: Tensor, w: Tensor, levels: Tensor, rings: RingTable) -> Gradients:
+        dx, dw, db = new_dx() if new_dx else None, new_dw() if new_dw else None, new_db() if new_db else None
+        w_strides = w.stride()
+        if w_strides[2] != w_strides[3] * width:
+            w, w_strides = _evenly_spaced(w)
+        launch(
+            threads(),
+            levels.data_ptr(),
+            rings.values.data_ptr(),
+            x.data_ptr(),
+            x.stride(),
+            w.data_ptr(),
+            w_strides,
+            dy.data_ptr(),
+            dy.stride(),
+            0 if dx is None else dx.data_ptr(),
+            0 if dw is None else dw.data_ptr(),
+            0 if db is None else db.data_ptr(),
+        )
+        return dx, dw, db
+
+    return backward
 
 
-@functools.lru_cache(maxsize=1024)
-def _header(problem: Problem, algorithm: str) -> tuple[tuple[int, ...], int]:
+def _plan(problem: Problem, algorithm: str) -> object:
     p = problem
     down, across = zip(p.in_size, p.out_size, p.kernel_size, p.stride, p.padding, p.dilation, strict=True)
-    kinds = (ALGORITHMS.index(algorithm), DTYPES.index(p.dtype), PERS.index(p.per), 0)
-    # Moving an output or a weight counts as 16 multiplications.
-    outputs, taps = p.batch * p.out_size[0] * p.out_size[1], p.group_channels * p.kernel_size[0] * p.kernel_size[1]
-    work = p.out_channels * (outputs + 16) * (taps + 16)
-    return (*kinds, p.batch, p.groups, p.group_channels, p.group_filters, *down, *across), work
+    kinds = (DTYPES.index(p.dtype), PERS.index(p.per), p.whole, p.channels_last)
+    return extension().plan(algorithm, (*kinds, p.batch, p.groups, p.group_channels, p.group_filters, *down, *across))
+
+
+def _evenly_spaced(w: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """Return the weight with all the taps of a kernel one stride apart, as both usual layouts have them."""
+    if w.shape[2] > 1:
+        w = w.clone(memory_format=torch.contiguous_format)
+    return w, w.stride()

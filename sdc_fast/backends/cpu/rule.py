@@ -13,12 +13,13 @@ import torch
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends import aten
 from sdc_fast.backends.base import Needs, Pass
+from sdc_fast.backends.cpu import depthwise
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
 
 PRICES = {
     "direct": {"product": 0.055, "run": 0.069, "move": 7.1, "weight": 3.4, "pixel": 2.0, "group": 3100, "call": 41e3},
     "winograd": {"product": 2.8, "move": 170, "weight": 63, "call": 46e3},
-    "depthwise": {"product": 0.19, "move": 3.6, "weight": 21, "scatter": 4.9, "row": 6.4, "call": 42e3},
+    **depthwise.PRICES,
     "masked": {"product": 0.089, "run": 0.7, "move": 3.4, "weight": 14, "call": 1.2e6},  # On channels-last maps.
 }
 # The estimates are rough, and `masked` is never far from the baseline, so a doubtful case needs a lead. It needs more
@@ -54,16 +55,7 @@ def counts(problem: Problem) -> dict[str, dict[str, float]]:
         tiles = p.batch * math.ceil(p.out_size[0] / side) * math.ceil(p.out_size[1] / side)
         transforms = tiles * p.groups * (vectors(channels) + vectors(filters))
         found["winograd"] = {"product": tiles * products, "move": transforms, "weight": products, "call": 1}
-    across: dict[str, float] = {
-        "product": vectors(p.groups) * outputs * taps * channels * filters,
-        "move": vectors(p.groups) * (inputs * channels + outputs * filters),
-        "weight": vectors(p.groups) * taps * channels * filters,
-        "call": 1,
-    }
-    if p.groups > 1 and min(channels, filters) < 2 * lanes:
-        scattered = p.channels_last and (channels * filters > 1 or p.groups < lanes)
-        rows = vectors(p.groups) * p.batch * p.out_size[0] * p.kernel_size[0] * channels * filters
-        found["depthwise"] = {**across, "scatter": across["move"] * scattered, "row": rows}
+    found |= depthwise.counts(p, lanes)
     share = vectors(p.groups) / p.groups if channels == 1 else 1  # oneDNN too puts depthwise groups in the lanes.
     found["masked"] = {**{kind: count * share for kind, count in dense.items()}, "call": 1}
     return found
@@ -85,7 +77,7 @@ def variants(problem: Problem, which: Pass) -> tuple[str, ...]:
 def pays(problem: Problem, needs: Needs) -> bool:
     best, estimates = variants(problem, Pass.FORWARD)[0], costs(problem)
     if problem.dtype != torch.float32 and aten.uses_onednn(problem.dtype):
-        return best == "depthwise"  # oneDNN has instructions for dense products in this dtype, and we use float32.
+        return best in depthwise.ALGORITHMS  # oneDNN has instructions for dense products in this dtype.
     return problem.per == "sample" or _lead(problem, best) * estimates[best] < estimates["masked"]
 
 
@@ -93,10 +85,10 @@ def _lead(problem: Problem, algorithm: str) -> float:
     """oneDNN can keep up where we reuse little of what we copy or fill few lanes, above all on channels-last maps."""
     p, taps = problem, math.prod(problem.kernel_size)
     little_reuse = taps <= 4 or taps <= math.prod(p.stride)
-    few_channels = algorithm != "depthwise" and min(p.group_channels, p.group_filters) <= FEW_CHANNELS
+    few_channels = algorithm not in depthwise.ALGORITHMS and min(p.group_channels, p.group_filters) <= FEW_CHANNELS
     if p.channels_last:
         doubtful = little_reuse or not _fills_lanes(p)
-    elif algorithm == "depthwise":
+    elif algorithm in depthwise.ALGORITHMS:
         doubtful = little_reuse and p.group_channels > 1
     else:
         doubtful = p.group_channels <= FEW_CHANNELS and taps >= 25

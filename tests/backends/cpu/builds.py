@@ -9,10 +9,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
+from sdc_fast._core import memo
 from sdc_fast.backends.cpu import launch
 
 HERE = Path(__file__).parent
+_DATA_PTR = torch.Tensor.data_ptr
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DSDC_EXACT_SCRATCH"]
 COUNT = ["-fsanitize-coverage=trace-pc", "-DCOUNT_BLOCKS"]
@@ -38,34 +41,57 @@ def build(name, folder):
     return [*emulator, program]
 
 
-def _extent(tensor):
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+class _Program:
+    """Stands in for the extension. Sends each call to the program, with exactly the bytes that its tensors span."""
 
+    def __init__(self, command):
+        self.command, self.steps, self.extents = command, [], {}
 
-@contextlib.contextmanager
-def running(command):
-    """Send each call to the program, with exactly the bytes that its tensors span. Yields each call's step count."""
-    steps, extents = [], {}
-    real_run = launch.run
+    def address(self, tensor):
+        address = _DATA_PTR(tensor)
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        self.extents[address] = (last + 1) * tensor.element_size()
+        return address
 
-    def run(problem, algorithm, *tensors):
-        extents.clear()
-        extents.update({t.data_ptr(): _extent(t) for t in tensors if t is not None})
-        real_run(problem, algorithm, *tensors)
+    def plan(self, algorithm, layer):
+        return algorithm, layer
 
-    def call(*fields):
-        buffers = [(index, field, extents[field]) for index, field in enumerate(fields) if field in extents]
-        message = struct.pack(f"{len(fields) + 1}q", *fields, len(buffers))
+    def forward(self, plan, *arguments):
+        self._run("forward", *plan, arguments)
+
+    def backward(self, plan, *arguments):
+        self._run("backward", *plan, arguments)
+
+    def _run(self, direction, algorithm, layer, arguments):
+        fields = [field for item in arguments for field in (item if isinstance(item, tuple) else (item,))]
+        buffers = [(index, field, self.extents[field]) for index, field in enumerate(fields) if field in self.extents]
+        message = struct.pack(f"{len(layer) + len(fields) + 1}q", *layer, *fields, len(buffers))
         for index, address, size in buffers:
             message += struct.pack("2q", index, size) + ctypes.string_at(address, size)
-        done = subprocess.run(command, input=message, capture_output=True)
+        done = subprocess.run([*self.command, algorithm, direction], input=message, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
         reply = done.stdout
         for _, address, size in buffers:
             ctypes.memmove(address, reply, size)
             reply = reply[size:]
-        steps.append(struct.unpack("q", reply)[0])
+        self.steps.append(struct.unpack("q", reply)[0])
+        self.extents.clear()
 
-    with mock.patch.multiple(launch, run=run, entry_point=lambda: call):
-        yield steps
+
+@contextlib.contextmanager
+def replacing(extension, **others):
+    """Plan on another extension for a while."""
+    memo.forget()
+    try:
+        with mock.patch.multiple(launch, extension=lambda: extension, **others):
+            yield
+    finally:
+        memo.forget()
+
+
+@contextlib.contextmanager
+def running(command):
+    """Run every call in the program. Yields each call's step count."""
+    program = _Program(command)
+    with replacing(program), mock.patch.object(torch.Tensor, "data_ptr", lambda tensor: program.address(tensor)):
+        yield program.steps

@@ -1,7 +1,8 @@
 // Runs one call of the kernels as a program of its own, so that any build can be tested: under sanitizers, from
 // another compiler, or for another processor. See builds.py for the other end.
 //
-// In: the call; the number of buffers; and for each, the field that points to it, its size and its bytes.
+// Arguments: the algorithm, and "forward" or "backward".
+// In: the layer; the call; the number of buffers; and for each, the field that points to it, its size and its bytes.
 // Out: the buffers, and the number of basic blocks that ran if built with -fsanitize-coverage=trace-pc.
 #include <cstdio>
 
@@ -19,8 +20,9 @@ static void receive(void* to, Index bytes) {
   if (std::fread(to, 1, bytes, stdin) != static_cast<std::size_t>(bytes)) std::abort();
 }
 
-int main() {
-  Index fields[sizeof(sdc::Call) / sizeof(Index)], count;
+template <class Call>
+static void serve(const sdc::BoundPlan& plan) {
+  Index fields[sizeof(Call) / sizeof(Index)], count;
   receive(fields, sizeof fields);
   receive(&count, sizeof count);
   std::vector<std::vector<char>> buffers(count);
@@ -32,8 +34,15 @@ int main() {
     fields[field_and_size[0]] = reinterpret_cast<Index>(buffer.data());
   }
   blocks_run = 0;
-  sdc::run(sdc::load<sdc::Call>(fields));
+  plan.run(sdc::load<Call>(fields));
   const Index steps = blocks_run;
   for (const auto& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
   std::fwrite(&steps, sizeof steps, 1, stdout);
+}
+
+int main(int, char** arguments) {
+  sdc::Layer layer;
+  receive(&layer, sizeof layer);
+  const sdc::BoundPlan plan(arguments[1], layer);
+  std::string_view(arguments[2]) == "forward" ? serve<sdc::ForwardCall>(plan) : serve<sdc::BackwardCall>(plan);
 }
