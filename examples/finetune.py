@@ -19,8 +19,9 @@ from tqdm import tqdm
 import sdc_fast
 from examples.cifar10 import ExampleError, cli
 from examples.cifar10.data import Data, load, shuffled
+from examples.cifar10.scoring import evaluate
 from examples.cifar10.store import Record, Study
-from examples.cifar10.train import evaluate, machine
+from examples.cifar10.train import machine
 
 MODEL = "resnet18.a1_in1k"
 RESOLUTION = 64
@@ -64,9 +65,7 @@ def finetune(plan: str, seed: int, rate: float, epochs: int, data: Data) -> tupl
         [{"params": body}, {"params": list(model.get_submodule("fc").parameters())}], fused=True
     )
     schedulers.append(torch.optim.lr_scheduler.OneCycleLR(optimizer, list(LEARNING_RATES.values()), steps))
-    batches = (
-        batch for epoch in range(epochs) for batch in shuffled(data.train, BATCH_SIZE, False, seed * epochs + epoch)
-    )
+    batches = (batch for epoch in range(epochs) for batch in shuffled(data.train, BATCH_SIZE, seed * epochs + epoch))
     model.train()
     for images, labels in tqdm(batches, f"{plan}-seed{seed}", steps, unit="step", mininterval=1):
         optimizer.zero_grad()
@@ -77,7 +76,7 @@ def finetune(plan: str, seed: int, rate: float, epochs: int, data: Data) -> tupl
     tuned = evaluate(model.eval(), data.test, prepare)
 
     # BatchNorm's statistics hold the variance of the draw, which evaluation does not have.
-    calibration = itertools.islice(shuffled(data.train, BATCH_SIZE, False, seed), RECALIBRATION_BATCHES)
+    calibration = itertools.islice(shuffled(data.train, BATCH_SIZE, seed), RECALIBRATION_BATCHES)
     with sdc_fast.sampling(model, False):
         update_bn((prepare(batch.images) for batch in calibration), model)
     sdc_fast.revert(model)

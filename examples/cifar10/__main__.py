@@ -69,7 +69,8 @@ def _training_options() -> argparse.ArgumentParser:
     parser.add_argument("--backend", choices=cli.BACKENDS, default="auto", help="for the structured layers")
     parser.add_argument("--out", type=Path, help="the folder for results and checkpoints (default: runs/<protocol>)")
     recipe = parser.add_argument_group("changes to the protocol's recipe")
-    for name in ("depth", "width", "epochs", "batch-size", "train-size", "test-size"):
+    recipe.add_argument("--decay-at", type=int, nargs="*")
+    for name in ("padding", "depth", "width", "epochs", "batch-size", "train-size", "test-size"):
         recipe.add_argument(f"--{name}", type=int, metavar="N")
     for name in ("rate", "learning-rate", "weight-decay"):
         recipe.add_argument(f"--{name}", type=float, metavar="X")

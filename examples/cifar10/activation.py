@@ -5,19 +5,18 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.optim.swa_utils import update_bn
 from tqdm import tqdm
 
 import sdc_fast
 from examples.cifar10 import ExampleError
-from examples.cifar10.data import Split, load, standardise
+from examples.cifar10.data import Split, load
 from examples.cifar10.model import ResNet
+from examples.cifar10.scoring import evaluate, recalibrate
 from examples.cifar10.settings import VARIANTS
 from examples.cifar10.store import Record, Study
-from examples.cifar10.train import Run, evaluate
+from examples.cifar10.train import Run
 
 DRAWS = 8
-RECALIBRATION_IMAGES = 5000
 WAYS = {
     "plain": "Plain (Eq. 3)",
     "exact": "`exact` (Eq. 1)",
@@ -62,8 +61,7 @@ def measure(run: Run, test: Split) -> Record:
     for method in ("moments",) if run.variant.per == "connection" else ("exact", "moments"):
         scores[method] = evaluate(functools.partial(predict_expected, model, method=method), test)
     scores["sampled"] = evaluate(functools.partial(predict_sampled, model), test)
-    with sdc_fast.sampling(model, False):
-        update_bn(map(standardise, run.data.train.images[:RECALIBRATION_IMAGES].split(run.recipe.batch_size)), model)
+    recalibrate(model, run.data.train, run.recipe.batch_size)
     return {**scores, "recalibrated": evaluate(model, test), "images": len(test.labels)}
 
 

@@ -19,9 +19,8 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 from tqdm import tqdm
 
 from examples.cifar10 import ExampleError
+from examples.cifar10.settings import SIZE
 
-SIZE = 32
-PADDING = 4
 DOWNLOADS = Path("data")
 EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".avif", ".jfif", ".heic")
 LAYOUT = "expected train/<class>/<image> and test/<class>/<image>"
@@ -150,14 +149,14 @@ def _read_image(path: str) -> np.ndarray:
         raise ExampleError(f"cannot read {path}: {error}") from error
 
 
-def crop_and_flip(images: Tensor, generator: torch.Generator) -> Tensor:
+def crop_and_flip(images: Tensor, padding: int, generator: torch.Generator) -> Tensor:
     """Give each (H, W, 3) image its own crop from a zero-padded copy, and mirror half of them."""
     count, device = len(images), images.device
-    top, left = torch.randint(2 * PADDING + 1, (2, count, 1), device=device, generator=generator)
+    top, left = torch.randint(2 * padding + 1, (2, count, 1), device=device, generator=generator)
     mirror = torch.rand(count, 1, device=device, generator=generator) < 0.5
     span = torch.arange(SIZE, device=device)
     rows, columns = top + span, left + torch.where(mirror, span.flip(0), span)
-    padded = F.pad(images, (0, 0, *[PADDING] * 4))
+    padded = F.pad(images, (0, 0, *[padding] * 4))
     return padded[torch.arange(count, device=device)[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
@@ -169,10 +168,14 @@ def standardise(images: Tensor) -> Tensor:
     return x * variance.clamp_min(1 / x[0].numel()).rsqrt()  # The floor keeps a uniform image finite.
 
 
-def shuffled(split: Split, batch_size: int, augment: bool, seed: int) -> Iterator[Split]:
-    """Yield one epoch of full batches. Its own generator gives every method the same order and crops."""
+def shuffled(split: Split, batch_size: int, seed: int, padding: int | None = None) -> Iterator[Split]:
+    """Yield one epoch of full batches, cropped and flipped if ``padding`` is given.
+
+    The images left over are dropped, so every step has one shape. A generator of its own gives every method the same
+    order and crops.
+    """
     generator = torch.Generator(split.labels.device).manual_seed(seed)
     order = torch.randperm(len(split.labels), device=generator.device, generator=generator)
     for indices in order[: len(order) // batch_size * batch_size].view(-1, batch_size):
         images = split.images[indices]
-        yield Split(crop_and_flip(images, generator) if augment else images, split.labels[indices])
+        yield Split(images if padding is None else crop_and_flip(images, padding, generator), split.labels[indices])

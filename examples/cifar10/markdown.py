@@ -56,7 +56,7 @@ def _protocol(study: Record) -> str:
     return (
         "ResNet-{depth} of width {width}, {epochs} epoch(s), batch {batch_size}, {optimizer} at {learning_rate}, "
         "weight decay {weight_decay}, final rate {rate}, ".format(**recipe)
-        + ("crop and flip. " if recipe["augment"] else "no augmentation. ")
+        + (("crop and flip. " if recipe["padding"] else "flips. ") if recipe["augment"] else "no augmentation. ")
         + _provenance(study)
     )
 

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import drop_block2d
 
 import sdc_fast
 from examples.cifar10 import rivals
 from examples.cifar10.model import Block, ResNet
-from examples.cifar10.settings import Recipe, Variant
+from examples.cifar10.settings import Recipe, Variant, milestones
 
-RATE_EPOCHS = (40, 70, 100, 150, 200)  # Where the piece-wise schedule rises. The linear one ends with it.
+# Where the piece-wise schedule rises, in percent of the run. The linear one ends with it.
+RISES_AT = (16, 28, 40, 60, 80)
+CONVERTED = ("sdc", "combined")  # The methods that use the package's layers.
 
 
 def layer_rate(recipe: Recipe, variant: Variant) -> float:
@@ -34,10 +34,10 @@ def build(recipe: Recipe, variant: Variant, classes: int, backend: str, device: 
 
 def _regularise(block: Block, variant: Variant, rate: float, backend: str) -> None:
     method = variant.method
-    drop_block = functools.partial(drop_block2d, block_size=variant.block_size)
-    drops: dict[str, Callable[[Tensor, float], Tensor]] = {
-        "dropout": F.dropout,
-        "spatial": F.dropout2d,
+    drop_block = functools.partial(rivals.drop_block, block_size=variant.block_size)
+    drops: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+        "dropout": rivals.dropout,
+        "spatial": rivals.spatial_dropout,
         "dropblock": drop_block,
         "combined": drop_block,
     }
@@ -50,7 +50,7 @@ def _regularise(block: Block, variant: Variant, rate: float, backend: str) -> No
         block.drop1, block.drop2 = rivals.Drop(drops[method]), rivals.Drop(drops[method])
     if method in convs:
         block.conv1, block.conv2 = convs[method](block.conv1), convs[method](block.conv2)
-    if method in ("sdc", "combined"):
+    if method in CONVERTED:
         sdc_fast.convert(block, rate, include=["conv1", "conv2"], per=variant.per, backend=backend)
     if method == "pooling" and block.projection is not None:
         # The network has no pooling to replace, so pooling takes over from the strides.
@@ -58,12 +58,14 @@ def _regularise(block: Block, variant: Variant, rate: float, backend: str) -> No
         block.conv1.stride = (1, 1)
 
 
-def schedule(recipe: Recipe, variant: Variant, steps: int) -> Callable[[int], float]:
+def schedule(variant: Variant, steps: int) -> Callable[[int], float]:
     """Return the variant's factor on the rate, as a function of the step."""
-    milestones = recipe.milestones(RATE_EPOCHS, steps)
+    rises = milestones(RISES_AT, steps)
+    linear = sdc_fast.schedules.linear(rises[-1])
     return {
-        "linear": sdc_fast.schedules.linear(milestones[-1]),
-        "piecewise": sdc_fast.schedules.piecewise(milestones),
+        "linear": linear,
+        "cooled": sdc_fast.schedules.cool_down(linear, steps),
+        "piecewise": sdc_fast.schedules.piecewise(rises),
         "exponential": sdc_fast.schedules.exponential(steps),
         "constant": lambda step: 1.0,
     }[variant.schedule]
@@ -73,10 +75,12 @@ class Rates:
     """A `RateScheduler` for every method: the rivals follow the same schedule as the package's layers."""
 
     def __init__(self, model: ResNet, recipe: Recipe, variant: Variant, steps: int) -> None:
-        self.rate, self.schedule = layer_rate(recipe, variant), schedule(recipe, variant, steps)
-        self.rivals = [module for module in model.modules() if isinstance(module, rivals.Scheduled)]
-        converted = any(isinstance(module, sdc_fast.SDConv2d) for module in model.modules())
-        self.schedulers = [sdc_fast.RateScheduler(model, self.schedule)] if converted else []
+        self.rate, self.schedule = layer_rate(recipe, variant), schedule(variant, steps)
+        self.rivals_rate = model.stem.weight.new_zeros(())
+        for module in model.modules():
+            if isinstance(module, rivals.Scheduled):
+                module.current_rate = self.rivals_rate
+        self.schedulers = [sdc_fast.RateScheduler(model, self.schedule)] if variant.method in CONVERTED else []
         self._move_rivals(0)
 
     def step(self) -> None:
@@ -94,5 +98,4 @@ class Rates:
 
     def _move_rivals(self, steps: int) -> None:
         self.steps = steps
-        for rival in self.rivals:
-            rival.current_rate = self.rate * self.schedule(steps)
+        self.rivals_rate.fill_(self.rate * self.schedule(steps))

@@ -1,5 +1,6 @@
 """The pre-activation ResNet of the paper: three stages, each twice as wide and half as large as the last."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -26,8 +27,9 @@ class Block(nn.Module):
         if self.projection is None:
             return x
         # Not a strided 1x1 convolution: torch 2.14's CPU backward for that crashes on narrow channels-last input.
-        rows, columns = self.conv1.stride
-        return self.projection(active[:, :, ::rows, ::columns])
+        # Nor a slice, whose gradient is not channels-last and so slows every layer before it.
+        stride = self.conv1.stride[0]
+        return self.projection(active if stride == 1 else F.avg_pool2d(active, 1, stride))
 
 
 class ResNet(nn.Module):
@@ -51,7 +53,7 @@ class ResNet(nn.Module):
         return self.head(self.activation(self.blocks(self.stem(self.drop(x)))))
 
     def head(self, active: Tensor) -> Tensor:
-        return self.classifier(active.mean((2, 3)))
+        return self.classifier(F.avg_pool2d(active, active.shape[2:]).flatten(1))
 
     def residual_blocks(self) -> list[Block]:
         return [block for block in self.blocks if isinstance(block, Block)]

@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from examples.cifar10 import ExampleError
 
-SCHEDULES = ("linear", "piecewise", "exponential", "constant")
+SIZE = 32  # The side of an image.
+SCHEDULES = ("linear", "piecewise", "exponential", "constant", "cooled")
 PERS = ("filter", "sample", "connection")
 BLOCK_SIZES = (7, 5, 3)
 LEARNING_RATES = {"sgd": 0.1, "adam": 1e-3}
@@ -24,8 +26,10 @@ class Recipe:
     optimizer: str = "sgd"
     learning_rate: float = LEARNING_RATES["sgd"]
     weight_decay: float = 2e-4
+    decay_at: Sequence[int] = (40, 60, 80)  # Where the learning rate falls tenfold, in percent of the run.
     rate: float = 0.1
     augment: bool = True
+    padding: int = 4  # How far augmentation's crop may move, in pixels. 0 leaves only the flip.
     train_size: int | None = None
     test_size: int | None = None
 
@@ -40,10 +44,15 @@ class Recipe:
             raise ExampleError(f"weight_decay must be at least 0, got {self.weight_decay}")
         if not 0 <= self.rate < 1:
             raise ExampleError(f"rate must be at least 0 and below 1, got {self.rate}")
+        if not 0 <= self.padding < SIZE:
+            raise ExampleError(f"padding must be at least 0 and below {SIZE}, got {self.padding}")
+        if not all(0 < percent < 100 for percent in self.decay_at):
+            raise ExampleError(f"decay_at must be percentages above 0 and below 100, got {list(self.decay_at)}")
 
-    def milestones(self, paper_epochs: tuple[int, ...], steps: int) -> list[int]:
-        """Place epochs of the paper's run at the same shares of a run of ``steps`` steps."""
-        return [math.ceil(steps * epoch / Recipe.epochs) for epoch in paper_epochs]
+
+def milestones(percents: Sequence[int], steps: int) -> list[int]:
+    """Return the first step at which each percentage of a run is done."""
+    return [math.ceil(steps * percent / 100) for percent in percents]
 
 
 class Method(NamedTuple):
@@ -138,6 +147,11 @@ class Protocol(NamedTuple):
 
 PROTOCOLS = {
     "paper": Protocol(Recipe(), list(dict.fromkeys(name for table in PAPER_TABLES for name in table.accuracy)), 4),
+    "small": Protocol(
+        Recipe(depth=8, epochs=30, batch_size=64, decay_at=(60, 80, 90), padding=0, train_size=4000),
+        ["none", "sdc-linear-filter", "sdc-cooled-filter", "spatial-linear", "dropblock-7-linear"],
+        6,
+    ),
     # Without augmentation, so that a network this small overfits in a minute or two on one core.
     "reduced": Protocol(
         Recipe(depth=8, width=8, epochs=75, batch_size=32, augment=False, train_size=1280),

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from examples.cifar10 import ExampleError
 
-FORMAT = 1
+FORMAT = 2
 SETTINGS = "settings.json"
 
 Record = dict[str, Any]
@@ -60,9 +60,17 @@ def _read(path: Path, parse: Callable[[bytes], Any]) -> Record:
         version = record.pop("format")
     except (ValueError, RuntimeError, EOFError, LookupError, TypeError, AttributeError, pickle.PickleError) as error:
         raise ExampleError(f"{path} is damaged or was not written by this example; move it away") from error
-    if version != FORMAT:
+    if version == 1:
+        _upgrade(record.get("settings", record))
+    elif version != FORMAT:
         raise ExampleError(f"{path} has format {version}, and this release reads format {FORMAT}; upgrade sdc_fast")
     return record
+
+
+def _upgrade(settings: Record) -> None:
+    """Add the two settings that were constants in format 1."""
+    if settings.get("experiment") == "cifar10":
+        settings["recipe"].update(decay_at=[40, 60, 80], padding=4)
 
 
 class Study:

@@ -8,26 +8,25 @@ import dataclasses
 import math
 import platform
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from examples.cifar10 import ExampleError, methods
 from examples.cifar10.data import Data, Split, shuffled, standardise
-from examples.cifar10.settings import Recipe, Variant
+from examples.cifar10.scoring import evaluate, recalibrate
+from examples.cifar10.settings import Recipe, Variant, milestones
 from examples.cifar10.store import Record, Study
 
-DECAY_EPOCHS = (100, 150, 200)  # Where the paper divides the learning rate by 10.
 TEST_INTERVAL = 50  # Epochs between tests. The result is always the last epoch's.
 FIRST_LOSSES = 10
 DISPLAY_INTERVAL = 50  # Steps between showing the loss, which waits for the device.
-EVALUATION_BATCH = 100
 
 
 def rank() -> int:
@@ -46,7 +45,7 @@ def study_settings(recipe: Recipe, data: Data, backend: str) -> Record:
         raise ExampleError(f"--batch-size {recipe.batch_size} does not divide among {processes()} processes")
     return {
         "experiment": "cifar10",
-        "recipe": dataclasses.asdict(recipe),
+        "recipe": {**dataclasses.asdict(recipe), "decay_at": list(recipe.decay_at)},
         "data": data.copy,
         "backend": backend,
         "device": data.train.labels.device.type,
@@ -57,15 +56,6 @@ def study_settings(recipe: Recipe, data: Data, backend: str) -> Record:
 def machine(device: torch.device) -> Record:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
     return {"device": name, "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
-
-
-@torch.no_grad()
-def evaluate(
-    predict: Callable[[Tensor], Tensor], split: Split, prepare: Callable[[Tensor], Tensor] = standardise
-) -> dict[str, float]:
-    logits = torch.cat([predict(prepare(images)) for images in split.images.split(EVALUATION_BATCH)])
-    correct = int((logits.argmax(1) == split.labels).sum())
-    return {"accuracy": correct / len(logits), "loss": round(F.cross_entropy(logits, split.labels).item(), 5)}
 
 
 def train_if_needed(study: Study, variant: Variant, seed: int, data: Data) -> None:
@@ -92,7 +82,7 @@ class Run:
         torch.manual_seed(seed)
         self.model = methods.build(recipe, variant, data.classes, study.settings["backend"], self.device)
         self.optimizer = _optimizer(self.model.parameters(), recipe)
-        self.decay = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, recipe.milestones(DECAY_EPOCHS, steps))
+        self.decay = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, milestones(recipe.decay_at, steps))
         self.rates = methods.Rates(self.model, recipe, variant, steps)
         self.parts: dict[str, Any] = {
             "model": self.model,
@@ -126,7 +116,8 @@ class Run:
         model.train()
         share = slice(rank(), None, processes())
         losses = torch.empty(self.epoch_steps, device=self.device)
-        batches = shuffled(self.data.train, self.recipe.batch_size, self.recipe.augment, data_seed)
+        padding = self.recipe.padding if self.recipe.augment else None
+        batches = shuffled(self.data.train, self.recipe.batch_size, data_seed, padding)
         for step, (images, labels) in enumerate(batches):
             loss = F.cross_entropy(model(standardise(images[share])), labels[share])
             self.optimizer.zero_grad()
@@ -159,6 +150,8 @@ class Run:
     def _save_result(self) -> None:
         seen = Split(*(tensor[: len(self.data.test.labels)] for tensor in self.data.train))
         scores = {"test": self.log["tests"][-1], "train": evaluate(self.model.eval(), seen)}
+        recalibrate(self.model, self.data.train, self.recipe.batch_size)
+        scores["recalibrated"] = evaluate(self.model, self.data.test)
         run = {"variant": self.variant.name, "seed": self.seed}
         self.study.save_result({**run, **scores, **self.log, "machine": machine(self.device)})
 

@@ -128,7 +128,7 @@ def test_augmentation_makes_every_crop_and_flip_and_nothing_else():
     crops = [padded[top : top + 32, left : left + 32] for top in range(9) for left in range(9)]
     expected = {view.numpy().tobytes() for crop in crops for view in (crop, crop.flip(1))}
     assert {
-        crop.numpy().tobytes() for crop in data.crop_and_flip(image.expand(2000, -1, -1, -1), generator)
+        crop.numpy().tobytes() for crop in data.crop_and_flip(image.expand(2000, -1, -1, -1), 4, generator)
     } == expected
 
 
@@ -143,6 +143,6 @@ def test_standardisation_is_per_image(images):
 
 def test_an_epoch_shows_each_image_once_with_its_label():
     split = data.Split(torch.arange(10)[:, None], torch.arange(10))
-    images, labels = map(torch.cat, zip(*data.shuffled(split, 3, False, seed=0), strict=True))
+    images, labels = map(torch.cat, zip(*data.shuffled(split, 3, seed=0), strict=True))
     assert images.flatten().tolist() == labels.tolist() != sorted(labels.tolist())
     assert len(labels) == len(labels.unique()) == 9

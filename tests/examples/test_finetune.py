@@ -40,7 +40,7 @@ def test_the_tuned_model_is_plain_and_has_the_statistics_of_evaluation(options, 
     model, _ = finetune.finetune("constant", 0, 0.5, 1, loaded)
     assert not any(isinstance(layer, sdc_fast.SDConv2d) or layer.training for layer in model.modules())
     variance = model.layer1[0].bn1.running_var.clone()
-    torch.optim.swa_utils.update_bn((finetune.prepare(x) for x, _ in data.shuffled(loaded.train, 6, False, 0)), model)
+    torch.optim.swa_utils.update_bn((finetune.prepare(x) for x, _ in data.shuffled(loaded.train, 6, 0)), model)
     torch.testing.assert_close(variance, model.layer1[0].bn1.running_var)
 
 

@@ -54,6 +54,7 @@ def test_no_two_methods_are_the_same():
         ("linear", {0: 0, 100: 0.05, 200: 0.1, 250: 0.1}),
         ("piecewise", {39: 0, 40: 0.02, 70: 0.04, 100: 0.06, 150: 0.08, 199: 0.08, 200: 0.1}),
         ("exponential", {0: 0, 25: 0.0632121}),
+        ("cooled", {0: 0, 100: 0.05, 237: 0.1, 238: 0, 250: 0}),
         ("constant", {0: 0.1, 250: 0.1}),
     ],
 )
@@ -64,7 +65,7 @@ def test_rates_follow_the_papers_epochs(method, share, schedule, rates):
     scheduler = methods.Rates(model, recipe, variant, steps=250)
     for epoch in range(251):
         if epoch in rates:
-            current = [module.current_rate for module in model.modules() if hasattr(module, "current_rate")]
+            current = [float(module.current_rate) for module in model.modules() if hasattr(module, "current_rate")]
             assert current == pytest.approx([share * rates[epoch]] * (8 if method == "combined" else 4))
         scheduler.step()
 
@@ -76,7 +77,7 @@ def test_rates_follow_the_papers_epochs(method, share, schedule, rates):
 def test_a_convolution_evaluates_to_its_mean_in_training(make, stride):
     torch.manual_seed(0)
     layer, x = make(nn.Conv2d(2, 3, 3, stride, 1, bias=False)), torch.randn(1, 2, 5, 4)
-    layer.current_rate = 0.4
+    layer.current_rate = torch.tensor(0.4)
     with torch.no_grad():
         draws = torch.stack([layer(x) for _ in range(500)])
         assert ((draws.mean(0) - layer.eval()(x)).abs() < 5 * draws.std(0) / 500**0.5).all()
@@ -86,7 +87,7 @@ def test_a_convolution_evaluates_to_its_mean_in_training(make, stride):
 def test_only_dropfilterplus_draws_for_each_position(make, varies):
     torch.manual_seed(0)
     layer = make(nn.Conv2d(4, 1, 3, padding=1, bias=False))
-    layer.current_rate = 0.5
+    layer.current_rate = torch.tensor(0.5)
     inside = layer(torch.ones(2, 4, 6, 6))[..., 1:-1, 1:-1]
     torch.testing.assert_close(inside[0], inside[1])
     assert (inside.std() > 1e-3) == varies

@@ -116,7 +116,7 @@ def test_a_file_from_another_study_is_refused(command, suffix):
         (".pt", "PK\3\4", "is damaged"),
         (".pt", "text", "is damaged"),
         (".json", "[]", "is damaged"),
-        (".json", '{"format": 2}', "has format 2"),
+        (".json", '{"format": 3}', "has format 3"),
     ],
 )
 def test_an_unreadable_file_is_named_and_kept(command, suffix, content, message):

@@ -16,7 +16,12 @@ def score(accuracy):
 
 def study(folder, accuracies, extra=None, **changes):
     data = {"source": "a test", "train": 2000, "test": 1000, "sha256": "f00d"}
-    settings = {"experiment": "cifar10", "recipe": dataclasses.asdict(Recipe()), "data": data, "backend": "auto"}
+    settings = {
+        "experiment": "cifar10",
+        "recipe": {**dataclasses.asdict(Recipe()), "decay_at": [40, 60, 80]},
+        "data": data,
+        "backend": "auto",
+    }
     joined = Study.join(folder, {**settings, "processes": 1, **changes})
     common = {"train": score(1), "seconds": 7, "first_losses": [2.5], **(extra or {})}
     for name, values in accuracies.items():
