@@ -118,13 +118,13 @@ def run_cases(command: Sequence[str], path: Path, run: str, deadline: float) -> 
 
 
 def _show(path: Path) -> None:
-    from benchmarks import report, tables  # These load torch, which `--help` should not wait for.
+    from benchmarks.report import pages, tables
 
     found = results.load(path)
     for name in ("machine", "summary", "threads", "memory", "surface", "problems"):
         if text := tables.TABLES[name](found):
             print(f"\n{text}")
-    print(f"\nResults: {path}\nEvery table and plot: {report.write_report(path)}")
+    print(f"\nResults: {path}\nEvery table and plot: {pages.write_report(path)}")
 
 
 if __name__ == "__main__":

@@ -9,10 +9,13 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import machine, options, plans, results, tables
-from benchmarks.plans import Case
+from benchmarks import options, results
+from benchmarks.cases import suites
+from benchmarks.cases.suites import Case
+from benchmarks.cases.workloads import Layer
+from benchmarks.report import tables
 from benchmarks.results import Record
-from benchmarks.workloads import Layer
+from benchmarks.run import machine
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,8 +39,8 @@ class Run:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.device, option = config, machine.default_device(), config.option
         gpu, threads = self.device.type == "cuda", torch.get_num_threads()
-        self.cases = plans.plan(option.size, gpu, threads, option.rows, option.modes, option.precisions, option.tiny)
-        self.seconds = option.seconds or (0.0 if option.tiny else plans.SECONDS[option.size])
+        self.cases = suites.plan(option.size, gpu, threads, option.rows, option.modes, option.precisions, option.tiny)
+        self.seconds = option.seconds or (0.0 if option.tiny else suites.SECONDS[option.size])
         self.path = options.output_path(option.output, option.size, option.tiny)
         size = options.size_name(option.size, option.tiny)
         self.results = results.extend(self.path, size, machine.hardware(self.device))

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import sdc_fast
-from benchmarks import machine, results
-from benchmarks.baselines import MaskedConv2d
-from benchmarks.timing import Step, holds_floor, in_turns
+from benchmarks import results
+from benchmarks.cases.baselines import MaskedConv2d
+from benchmarks.run import machine
+from benchmarks.run.timing import Step, holds_floor, in_turns
 from sdc_fast._core.problem import Problem, Settings, describe
 from sdc_fast.backends import cpu, masked
 from sdc_fast.backends.base import Pass

@@ -4,9 +4,9 @@ from typing import Any
 
 import pytest
 
-from benchmarks.measure import measure
-from benchmarks.plans import Case
-from benchmarks.timing import Turns
+from benchmarks.cases.suites import Case
+from benchmarks.run.measure import measure
+from benchmarks.run.timing import Turns
 
 _our_seconds = 0.0
 

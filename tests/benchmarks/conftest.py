@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import machine, timing
+from benchmarks.run import machine, timing
 
 
 @pytest.fixture(autouse=True)

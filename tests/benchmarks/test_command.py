@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import machine, measure, plots, results
+from benchmarks import results
+from benchmarks.report import plots
+from benchmarks.run import machine, measure
 
 
 @pytest.fixture

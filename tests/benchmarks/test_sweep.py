@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from benchmarks import sweep
-from benchmarks.timing import Timing
+from benchmarks.run.timing import Timing
 
 
 @pytest.mark.parametrize(("ours", "status"), [(0.5, 0), (2.0, 1)])

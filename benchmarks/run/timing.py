@@ -16,7 +16,7 @@ Step = Callable[[], object]
 SAMPLE_SECONDS = 2e-3
 MAX_ROUNDS = 31
 # The floor: at least this share of the baseline's speed, or at most this much longer.
-FLOOR_RATIO, FLOOR_SECONDS = 0.95, 50e-6
+FLOOR_RATIO, FLOOR_SECONDS = 0.95, 25e-6
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 

@@ -3,7 +3,10 @@ import re
 
 import pytest
 
-from benchmarks import machine, report, results, tables
+from benchmarks import results
+from benchmarks.report import pages, tables
+from benchmarks.report.__main__ import main
+from benchmarks.run import machine
 
 
 def side(role, layout, ms, **more):
@@ -82,12 +85,12 @@ def test_regions_are_rewritten_and_nothing_else(found, tmp_path):
     page = tmp_path / "page.md"
     regions = ("data/cpu.json summary", "data/cpu.json rate", "data/gpu.json summary")
     page.write_text("".join(f"Before\n<!-- results: {region} -->\nstale\n<!-- end -->\n" for region in regions))
-    report.main([str(page)])
+    main([str(page)])
     text = page.read_text(encoding="utf-8")
     assert text.count("Before") == 3 and "stale" not in text
     assert tables.summary(found) in text and "(data/cpu-rate.png)" in text and "Not measured." in text
     assert (tmp_path / "data/cpu-rate.png").read_bytes().startswith(b"\x89PNG")
-    assert report.refreshed(page, draw=False) == text
+    assert pages.refreshed(page, draw=False) == text
 
 
 @pytest.mark.parametrize(
@@ -103,7 +106,7 @@ def test_regions_are_rewritten_and_nothing_else(found, tmp_path):
 def test_bad_files_are_named_and_left_alone(tmp_path, capsys, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(SystemExit):
-        report.main([str(tmp_path / name)])
+        main([str(tmp_path / name)])
     assert message in capsys.readouterr().err
     assert (tmp_path / name).read_text() == text
 
@@ -120,5 +123,5 @@ def test_other_hardware_or_another_size_never_shares_a_file(found, tmp_path):
 def test_published_figures_are_those_of_the_result_files(name):
     page = machine.ROOT / name
     text = page.read_text(encoding="utf-8")
-    assert report.refreshed(page, draw=False) == text, f"run: python -m benchmarks.report {name}"
+    assert pages.refreshed(page, draw=False) == text, f"run: python -m benchmarks.report {name}"
     assert all((page.parent / image).exists() for image in re.findall(r"!\[Plot: \w+\]\((\S+)\)", text))

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from pytest_benchmark.plugin import get_cpu_info
 
-from benchmarks.timing import Step, keep_pages, time_once
+from benchmarks.run.timing import Step, keep_pages, time_once
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 # Far beyond any last-level cache.
 COPY_BYTES = 2**28
 PEAK_STEPS = 20_000_000  # Some 40 ms of multiply-adds.

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks.figures import (
+from benchmarks.cases.suites import SURFACE_ROWS
+from benchmarks.cases.workloads import ROWS
+from benchmarks.report.metrics import (
     LAYOUTS,
     backends,
     best,
@@ -15,9 +17,7 @@ from benchmarks.figures import (
     speedup,
     under_floor,
 )
-from benchmarks.plans import SURFACE_ROWS
 from benchmarks.results import Record
-from benchmarks.workloads import ROWS
 
 
 def progress(case: Record) -> str:

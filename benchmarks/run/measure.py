@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 
-from benchmarks import machine
-from benchmarks.memory import peak_bytes
-from benchmarks.plans import MIN_ROUNDS, SURFACE_ROWS, Case
+from benchmarks.cases.implementations import LAYOUTS, Results, Side, Sides, baseline_names
+from benchmarks.cases.suites import MIN_ROUNDS, SURFACE_ROWS, Case
+from benchmarks.cases.workloads import ROWS, Layer
 from benchmarks.results import Record
-from benchmarks.routes import KERNELS, PASSES
-from benchmarks.sides import LAYOUTS, Results, Side, Sides, baseline_names
-from benchmarks.timing import Turns, in_turns, time_once
-from benchmarks.workloads import ROWS, Layer
+from benchmarks.run import machine
+from benchmarks.run.memory import peak_bytes
+from benchmarks.run.timing import Turns, in_turns, time_once
+from benchmarks.run.trace import PASSES
 from sdc_fast.rings import drop_probabilities, outer_ring, tap_rings
 
 # The largest difference from the baseline over its largest value. Both sides round, and the baseline's long sums
 # are the less exact. Dropping or keeping one wrong ring gives about 0.5.
 TOLERANCES = {"float64": 1e-10, "float32": 2e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 USUAL_RATE = 0.1
+KERNELS = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 # Runs the rounds, given the turns, their number, and the name of our side.
 Driver = Callable[[Turns, int, str], None]

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from benchmarks import figures, machine
-from benchmarks.measure import check, measure, work
-from benchmarks.plans import Case, plan
-from benchmarks.sides import Sides
-from benchmarks.workloads import Layer, Network, depthwise
+from benchmarks.cases.implementations import Sides
+from benchmarks.cases.suites import Case, plan
+from benchmarks.cases.workloads import Layer, Network, depthwise
+from benchmarks.report import metrics
+from benchmarks.run import machine
+from benchmarks.run.measure import check, measure, work
 from sdc_fast import backends
 from sdc_fast.backends import cpu, masked, registry
 
@@ -30,21 +31,21 @@ def test_a_row_has_every_side_pass_and_figure():
     assert {(role, layout) for role in ("ours", "baseline") for layout in ("NCHW", "NHWC")} <= set(sides)
     assert {"plain", "control", "usual rate"} <= {role for role, _ in sides}
     for role in ("ours", "baseline"):
-        assert list(figures.best(found, role)["passes"]) == ["forward", "input gradient", "weight gradient"]
-        assert "peak_bytes" in figures.best(found, role)
+        assert list(metrics.best(found, role)["passes"]) == ["forward", "input gradient", "weight gradient"]
+        assert "peak_bytes" in metrics.best(found, role)
 
 
 def test_a_figure_through_masks_has_the_kernels_beside_it(through_masks):
     found = run(Case("rate", SMALL, 2))
-    assert figures.backends(figures.best(found, "ours")) == ["masked"]
-    assert list(figures.kernel_speedups(found)) == ["cpu"]
+    assert metrics.backends(metrics.best(found, "ours")) == ["masked"]
+    assert list(metrics.kernel_speedups(found)) == ["cpu"]
 
 
 def test_a_kernel_that_ran_is_named(monkeypatch):
     monkeypatch.setattr(backends, "select", lambda name, problem: registry.load("cpu"))
     found = run(Case("rate", SMALL, 2))
-    assert list(figures.best(found, "ours")["backends"].values()) == [{"cpu": 1}] * 3
-    assert not figures.best(found, "kernel")
+    assert list(metrics.best(found, "ours")["backends"].values()) == [{"cpu": 1}] * 3
+    assert not metrics.best(found, "kernel")
 
 
 def test_a_kernel_that_declines_says_why():
@@ -57,7 +58,7 @@ def test_a_wrong_kernel_is_listed_and_not_timed(through_masks, monkeypatch):
     monkeypatch.setattr(registry.load("cpu"), "forward", lambda *args: masked.forward(*args[:6]) * 1.001)
     found = run(Case("rate", SMALL, 2))
     assert len(found["errors"]) == 2 and "the output is off by" in found["errors"][0]
-    assert not figures.best(found, "kernel")
+    assert not metrics.best(found, "kernel")
 
 
 @pytest.mark.parametrize("shape", [SMALL, Network("resnet32", 8, (2, 2))], ids=str)
@@ -80,7 +81,7 @@ def test_nan_fails_the_check():
 
 def test_every_eager_call_of_the_surface_runs():
     for case in plan("surface", False, 1, rows=["small"], modes=["eager"], tiny=True):
-        assert figures.speedup(run(case)) > 0, case
+        assert metrics.speedup(run(case)) > 0, case
 
 
 def test_each_pass_computes_its_own_gradient_only(monkeypatch):
@@ -115,4 +116,4 @@ def test_work():
 )
 def test_sides_draw_alike_in_other_modes(mode, per):
     found = run(Case("small", SMALL, 2, rate=0.5, per=per, mode=mode), machine.default_device())
-    assert figures.speedup(found) > 0
+    assert metrics.speedup(found) > 0

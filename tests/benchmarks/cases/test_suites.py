@@ -7,10 +7,10 @@ import torchvision
 from timm.layers import MixedConv2d
 from torch import nn
 
-from benchmarks import workloads
+from benchmarks.cases import workloads
+from benchmarks.cases.suites import plan
+from benchmarks.cases.workloads import ROWS, Layer
 from benchmarks.options import MODES, SIZES
-from benchmarks.plans import plan
-from benchmarks.workloads import ROWS, Layer
 from examples.cifar10.model import ResNet
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sdc_fast
-from benchmarks.baselines import GroupedConv2d, MaskedConv2d, RingByRingConv2d
+from benchmarks.cases.baselines import GroupedConv2d, MaskedConv2d, RingByRingConv2d
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks.figures import backends, best, by_setting, kernel_speedups, mean, measured, speedup
+from benchmarks.cases.workloads import ROWS
+from benchmarks.report.metrics import backends, best, by_setting, kernel_speedups, mean, measured, speedup
 from benchmarks.results import Record
-from benchmarks.workloads import ROWS
 
 _GAIN = "Speed-up of a training step over the fastest masking"
 

@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Iterable
 
+from benchmarks.cases.workloads import ROWS
 from benchmarks.results import Record
-from benchmarks.timing import holds_floor
-from benchmarks.workloads import ROWS
+from benchmarks.run.timing import holds_floor
 
 LAYOUTS = ("NCHW", "NHWC")
 

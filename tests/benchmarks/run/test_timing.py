@@ -7,9 +7,9 @@ import time
 import pytest
 import torch
 
-from benchmarks import machine, timing
-from benchmarks.memory import peak_bytes
 from benchmarks.options import MODES, PRECISIONS
+from benchmarks.run import machine, timing
+from benchmarks.run.memory import peak_bytes
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 
@@ -50,7 +50,7 @@ def test_median_and_quartiles():
 
 
 @pytest.mark.parametrize(
-    ("ours", "baseline", "holds"), [(1.0, 0.96, True), (1.0, 0.94, False), (69e-6, 20e-6, True), (71e-6, 20e-6, False)]
+    ("ours", "baseline", "holds"), [(1.0, 0.96, True), (1.0, 0.94, False), (44e-6, 20e-6, True), (46e-6, 20e-6, False)]
 )
 def test_floor(ours, baseline, holds):
     assert timing.holds_floor(ours, baseline) is holds
@@ -61,7 +61,7 @@ def test_kept_pages_do_not_fault_again():
     script = """
 import resource, sys
 sys.modules["torch"] = sys  # Slow to import, and not used here.
-from benchmarks.timing import keep_pages
+from benchmarks.run.timing import keep_pages
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     b"x" * (2**26 + len(sys.argv))

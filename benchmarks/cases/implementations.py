@@ -14,11 +14,11 @@ from timm.layers import MixedConv2d
 from torch import Tensor, nn
 
 import sdc_fast
-from benchmarks.baselines import GroupedConv2d, MaskedConv2d, RingByRingConv2d
-from benchmarks.plans import Case
-from benchmarks.routes import PASSES, Routes, watch
-from benchmarks.timing import Step
-from benchmarks.workloads import Layer, Network
+from benchmarks.cases.baselines import GroupedConv2d, MaskedConv2d, RingByRingConv2d
+from benchmarks.cases.suites import Case
+from benchmarks.cases.workloads import Layer, Network
+from benchmarks.run.timing import Step
+from benchmarks.run.trace import PASSES, Trace, watch
 from examples.cifar10.model import ResNet
 from sdc_fast.rings import drop_probabilities, outer_ring, tap_rings
 
@@ -35,7 +35,7 @@ class Side:
     input: Tensor
     step: Step
     results: Results
-    routes: Routes
+    routes: Trace
 
 
 def baseline_names(case: Case) -> tuple[str, ...]:
@@ -178,9 +178,9 @@ class Sides:
 
         return step
 
-    def _in_mode(self, step: Callable[[], Any], name: str) -> tuple[Callable[[], Any], Routes]:
+    def _in_mode(self, step: Callable[[], Any], name: str) -> tuple[Callable[[], Any], Trace]:
         """Compile or capture the step, and see what `auto` runs in it."""
-        watching: Any = watch(self.device, self._our_layers()) if name == "auto" else nullcontext({})
+        watching: Any = watch(self._our_layers()) if name == "auto" else nullcontext({})
         if self.case.mode == "graph":
             return _captured(step, watching, *self._graph_memory)
         if self.case.mode == "compiled" or name == "auto":
@@ -286,8 +286,8 @@ def _joined(found: Results) -> Iterator[tuple[str, Tensor]]:
 
 
 def _captured(
-    step: Callable[[], Any], watching: AbstractContextManager[Routes], stream: torch.cuda.Stream, pool: Any
-) -> tuple[Callable[[], Any], Routes]:
+    step: Callable[[], Any], watching: AbstractContextManager[Trace], stream: torch.cuda.Stream, pool: Any
+) -> tuple[Callable[[], Any], Trace]:
     """Record the step as a CUDA graph, after the tuning and first allocations that capture forbids."""
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from benchmarks import workloads
+from benchmarks.cases import workloads
+from benchmarks.cases.workloads import ROWS, Layer, Network, depthwise
 from benchmarks.options import MODES, PRECISIONS
-from benchmarks.workloads import ROWS, Layer, Network, depthwise
 
 # Seconds of rounds for a case, which runs at least `MIN_ROUNDS` however long they take.
 SECONDS = {"quick": 1.0, "full": 2.0, "gpu": 0.5, "surface": 0.3}

@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from benchmarks.timing import Step
+from benchmarks.run.timing import Step
 
 # A buffer large enough to matter takes longer than this to fill.
 SAMPLE_SECONDS = 1e-4

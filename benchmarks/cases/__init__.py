@@ -1,0 +1,1 @@
+"""What is measured: shapes, models, baselines, and the cases that each size of run takes."""
