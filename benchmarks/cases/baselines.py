@@ -1,6 +1,6 @@
 """The fastest ways to give each filter a radius with masks in plain PyTorch.
 
-Each layer takes `nn.Conv2d`'s arguments and uses the same random numbers as `SDConv2d`, so that after the same
+Each layer takes torch's arguments and uses the same random numbers as ours, so that after the same
 seed both compute the same thing. Whatever does not depend on the draw is computed once, at construction.
 """
 
@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from sdc_fast.rings import drop_probabilities, outer_ring, tap_rings
 
 
-class MaskedConv2d(nn.Conv2d):
-    """``F.conv2d(x, w * mask)``, with one draw for each filter or for each connection."""
+class _MaskedConv(nn.modules.conv._ConvNd):
+    """``conv(x, w * mask)``, with one draw for each filter or for each connection."""
 
     def __init__(self, *args: Any, rate: float = 0.1, per: str = "filter", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.draw_shape = (self.out_channels, self.weight.shape[1] if per == "connection" else 1, 1, 1)
+        connections = self.weight.shape[1] if per == "connection" else 1
+        self.draw_shape = (self.out_channels, connections, *[1] * len(self.kernel_size))
         self.drops = drop_probabilities(rate, outer_ring(self.kernel_size))
         self.rings = tap_rings(self.kernel_size, self.weight.device)
         # Not buffers: the draw stays in float32 whatever the weight's dtype.
@@ -33,6 +34,18 @@ class MaskedConv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.masked_weight(self.uniform(*self.draw_shape)), self.bias)
+
+
+class MaskedConv1d(_MaskedConv, nn.Conv1d):
+    pass
+
+
+class MaskedConv2d(_MaskedConv, nn.Conv2d):
+    pass
+
+
+class MaskedConv3d(_MaskedConv, nn.Conv3d):
+    pass
 
 
 class GroupedConv2d(MaskedConv2d):
