@@ -39,7 +39,7 @@ _find("autograd.forward_ad._current_level")
 _find("compiler._is_exporting_flag")
 
 # What a tensor is.
-dispatch_keys = _find("_C._dispatch_keys")
+_tensor_guards = _find("_C._dynamo.guards.TensorGuards")
 is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor")
 _dispatch_key_names = _find("_C._dispatch_key_set")
 
@@ -83,6 +83,15 @@ def is_exporting() -> bool:
 def activation_memory_budget() -> float:
     """Only the compiler loads this setting, so read it only while compiling."""
     return torch._functorch.config.activation_memory_budget
+
+
+def matcher(*tensors: Tensor) -> Callable[..., bool]:
+    """Return a quick test of whether other tensors are of the same kind as these, which it does not keep.
+
+    It compares type, dispatch keys (with those that the thread has switched on or off), dtype, device, shape, strides
+    and ``requires_grad``. It may say no if one tensor is passed twice.
+    """
+    return _tensor_guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdc_fast._compat import any_autocast, never_compiled
+from sdc_fast._compat import any_autocast, matcher, never_compiled
 from sdc_fast._core import memo
 from sdc_fast._core.arguments import autocast_dtype, describe_call, settle, with_flags
 from sdc_fast._core.autograd import differentiable, gradients_wanted
-from sdc_fast._core.gate import signature
 from sdc_fast._core.levels import RingTable, rings_of_taps, whole_kernel
 from sdc_fast._core.passes import Passes, radius_gates
 from sdc_fast._core.problem import Problem, Settings, Sizes
@@ -50,17 +49,26 @@ def convolve(
 def _convolve_eagerly(
     input: Tensor, weight: Tensor, bias: Tensor | None, levels: Any, rings: Any, settings: tuple[Any, ...]
 ) -> Tensor:
+    if input is weight:  # A matcher takes each tensor once.
+        input = input.view_as(input)
+    tensors: tuple[Tensor, ...] = (input, weight) if bias is None else (input, weight, bias)
+    if levels is not None:
+        tensors += (levels, rings.values)
+    autocast = any_autocast() and autocast_dtype(input.device.type)
     key = (
         settings,
-        signature(input),
-        signature(weight),
-        None if bias is None else signature(bias),
-        None if levels is None else (signature(levels), signature(rings.values)),
-        gradients_wanted(input, weight, bias),
-        any_autocast() and autocast_dtype(input.device.type),
+        input.shape,
+        input.stride(),
+        weight.shape,
+        len(tensors),
+        torch.is_grad_enabled(),
+        autocast,
         memo.flags(input),
     )
-    bound = memo.find(key) or memo.keep(key, *_bind(input, weight, bias, levels, rings, settings))
+    for matches, bound in memo.find(key, ()):
+        if matches(*tensors):
+            return bound(input, weight, bias, levels, rings)
+    bound = memo.keep(key, matcher(*tensors), *_bind(input, weight, bias, levels, rings, settings))
     return bound(input, weight, bias, levels, rings)
 
 
@@ -134,7 +142,7 @@ def _with_whole_kernel(run: Forward, problem: Problem) -> Bound:
 
 
 def _with_gated_radii(run: Forward, problem: Problem, levels: Tensor, table: Tensor) -> Bound:
-    """Radii that pass their gates untouched need not be looked at again, since the lookup's key describes them."""
+    """Radii that pass their gates untouched need not be looked at again, since the lookup matches their kind."""
     admit_levels, admit_table = radius_gates(problem)
     if admit_levels(levels).contiguous() is levels and admit_table(table).contiguous() is table:
         return run

@@ -10,29 +10,23 @@
 Strides, offsets and alignment pass as they are: `backends.base.conform` serves the kernels that need one layout.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from sdc_fast._compat import dispatch_key_names, dispatch_keys
+from sdc_fast._compat import dispatch_key_names, matcher
 
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 # Dispatch keys that leave memory alone, apart from the device's own. An unknown key closes the gate.
 _HARMLESS_KEYS = ("Autograd", "Autocast", "ADInplaceOrView")
 _LAZY_KEYS = {"Negative", "ZeroTensor"}
-# A gate remembers this many layouts. Slices of ever new tensors could otherwise grow it without end.
-_MAX_SIGNATURES = 64
+# A gate remembers this many kinds of tensor. Slices of ever new tensors could otherwise grow it without end.
+_MAX_KINDS = 8
 
 
 class Closed(Exception):
     """A tensor's value can be reached through torch's operations only."""
-
-
-def signature(tensor: Tensor) -> tuple[Any, ...]:
-    """Return all that the gate and a plan depend on, but for where the tensor lies in its storage."""
-    return type(tensor), dispatch_keys(tensor).raw_repr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def why_closed(tensor: Tensor) -> str | None:
@@ -53,15 +47,17 @@ class Gate:
 
     def __init__(self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         self._name, self._expected, self._element_bytes = name, (tuple(shape), dtype, device), dtype.itemsize
-        # For each signature that has passed, how many elements of storage such a tensor spans.
-        self._spans: dict[tuple[Any, ...], int] = {}
+        # For each kind of tensor that has passed, the latest first: its test, and how many elements of storage it spans.
+        self._kinds: list[tuple[Callable[..., bool], int]] = []
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        span = self._spans.get(signature(tensor))
-        return self._inspect(tensor) if span is None else self._within_storage(tensor, span)
+        for matches, span in self._kinds:
+            if matches(tensor):
+                return self._within_storage(tensor, span)
+        return self._inspect(tensor)
 
     def _inspect(self, tensor: Tensor) -> Tensor:
-        """Meet a new signature. Return the tensor, or a copy whose memory holds its value."""
+        """Meet a new kind of tensor. Return it, or a copy whose memory holds its value."""
         if reason := why_closed(tensor):
             raise Closed(reason)
         found = (tuple(tensor.shape), tensor.dtype, tensor.device)
@@ -73,9 +69,7 @@ class Gate:
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         if tensor.is_neg():
             return self._within_storage(tensor, span).resolve_neg()
-        if len(self._spans) >= _MAX_SIGNATURES:
-            self._spans.clear()
-        self._spans[signature(tensor)] = span
+        self._kinds = [(matcher(tensor), span), *self._kinds][:_MAX_KINDS]
         return self._within_storage(tensor, span)
 
     def _within_storage(self, tensor: Tensor, span: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The bound plans of this process, each under a key that names all it was made from."""
+"""The bound plans of this process, each under a key that names what it was made from."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -8,10 +8,14 @@ from torch import Tensor
 
 from sdc_fast._compat import gpu_flags, onednn_enabled
 
-# A model with ever new image sizes would otherwise grow the table without end. The oldest entry goes first.
-MAX_ENTRIES = 4096
+# A model with ever new image sizes would otherwise grow the table without end. The oldest keys go first.
+MAX_KEYS = 4096
+MAX_ENTRIES_A_KEY = 16
 
-_entries: dict[Hashable, Callable[..., Any]] = {}
+# A test of the tensors, for what is slow to put into a key, and the function that serves those that pass.
+Entry = tuple[Callable[..., bool], Callable[..., Any]]
+
+_entries: dict[Hashable, list[Entry]] = {}
 find = _entries.get
 forget = _entries.clear
 
@@ -21,17 +25,18 @@ def flags(tensor: Tensor) -> Hashable:
     return gpu_flags() if tensor.is_cuda else onednn_enabled()
 
 
-def keep(key: Hashable, function: Callable[..., Any], lasts: int | None = None) -> Callable[..., Any]:
-    """Store a function for good, or until it has been called ``lasts`` times. Return what `find` will."""
-    if len(_entries) >= MAX_ENTRIES:
-        for oldest in list(_entries)[: MAX_ENTRIES // 4]:
+def keep(key: Hashable, matches: Callable[..., bool], function: Callable[..., Any], lasts: int | None) -> Any:
+    """Store a function for good, or until it has been called ``lasts`` times. Return what `find` will give for it."""
+    if len(_entries) >= MAX_KEYS:
+        for oldest in list(_entries)[: MAX_KEYS // 4]:
             _entries.pop(oldest, None)
     calls = itertools.count(1)
 
     def counted(*arguments: Any) -> Any:
         if next(calls) == lasts:
-            _entries.pop(key, None)
+            _entries[key] = [entry for entry in find(key, []) if entry[1] is not counted]
         return function(*arguments)
 
-    _entries[key] = kept = function if lasts is None else counted
+    kept = function if lasts is None else counted
+    _entries[key] = [(matches, kept), *find(key, [])][:MAX_ENTRIES_A_KEY]
     return kept

@@ -57,12 +57,11 @@ class Passes:
 def passes_for(backend: str, problem: Problem, needs: Needs, levels: Tensor, rings: RingTable) -> Passes:
     """Look up or make the passes of a problem that is described already."""
     key = (backend, problem, needs, memo.flags(levels))
-    found = memo.find(key)
-    if found is None:
-        problem = with_flags(problem)
-        passes = Passes(backend, problem, needs, select.select(backend, problem, needs, (levels, rings)))
-        found = memo.keep(key, lambda: passes, passes.plan.lasts)
-    return found()
+    if entries := memo.find(key):
+        return entries[0][1]()
+    problem = with_flags(problem)
+    passes = Passes(backend, problem, needs, select.select(backend, problem, needs, (levels, rings)))
+    return memo.keep(key, lambda: True, lambda: passes, passes.plan.lasts)()
 
 
 def plain_forward(
