@@ -34,6 +34,7 @@ in_func_transform = _find("_C._are_functorch_transforms_active")
 dispatch_modes = _find("_C._len_torch_dispatch_stack")
 in_jit_trace = _find("_C._is_tracing")
 any_autocast = _find("_C._is_any_autocast_enabled")
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _graph_task_id = _find("_C._current_graph_task_id")
 _find("autograd.forward_ad._current_level")
 _find("compiler._is_exporting_flag")
@@ -73,6 +74,10 @@ def in_forward_mode() -> bool:
 
 def in_backward_pass() -> bool:
     return _graph_task_id() >= 0
+
+
+def under_saved_tensor_hooks() -> bool:
+    return bool(_saved_tensor_hooks(True))
 
 
 def is_exporting() -> bool:

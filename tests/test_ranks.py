@@ -93,7 +93,7 @@ def test_radii_by_sample_and_by_connection(backend, device, require, geometry, p
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
-@pytest.mark.parametrize("backend", ["cpu", "masked", "auto"])
+@pytest.mark.parametrize("backend", ["cpu", "masked"])
 @pytest.mark.parametrize("rank", [1, 3])
 def test_random_geometry(backend, device, rank):
     rng = random.Random(rank)

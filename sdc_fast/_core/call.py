@@ -84,7 +84,7 @@ def _bind(
     problem, uneven = describe_call(input, weight, bias, levels, settings)
     needs = gradients_wanted(input, weight, bias)
     kernels, variant, lasts = None, masked.variants(problem, Pass.FORWARD)[0], None
-    if torch.compiler.is_compiling() and not watched:
+    if torch.compiler.is_dynamo_compiling() and not watched:
         from sdc_fast._core import compile
 
         kernels = compile.operator_or_none(settings.backend, problem, needs)

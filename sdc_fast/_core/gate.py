@@ -33,7 +33,7 @@ def why_closed(tensor: Tensor) -> str | None:
     """Say why no kernel may read the tensor, or return None if one may."""
     if type(tensor) not in _ORDINARY_TYPES:
         return "on a tensor subclass"
-    if torch.compiler.is_compiling():  # The compiled operator meets the real tensor, and asks again.
+    if torch.compiler.is_dynamo_compiling():  # The compiled operator meets the real tensor, and asks again.
         return None
     keys = dispatch_key_names(tensor) - _LAZY_KEYS
     unknown = sorted(key for key in keys if not key.startswith(_HARMLESS_KEYS) and key.lower() != tensor.device.type)

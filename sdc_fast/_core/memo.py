@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sdc_fast._compat import gpu_flags, onednn_enabled
+from sdc_fast._compat import gpu_flags, onednn_enabled, under_saved_tensor_hooks
 
 # A model with ever new image sizes would otherwise grow the table without end. The oldest keys go first.
 MAX_KEYS = 4096
@@ -33,6 +33,10 @@ def keep(key: Hashable, matches: Callable[..., bool], function: Callable[..., An
     calls = itertools.count(1)
 
     def counted(*arguments: Any) -> Any:
+        nonlocal lasts
+        # Checkpointing runs this call again later, and another plan might not save the same tensors.
+        if under_saved_tensor_hooks():
+            lasts = None
         if next(calls) == lasts:
             _entries[key] = [entry for entry in find(key, []) if entry[1] is not counted]
         return function(*arguments)

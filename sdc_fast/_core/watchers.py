@@ -9,8 +9,13 @@ from sdc_fast._core import gate
 
 
 def is_traced() -> bool:
-    """Say whether sizes and new tensors may be stand-ins, which no cache may keep."""
-    return bool(torch.compiler.is_compiling() or in_func_transform() or dispatch_modes() or in_jit_trace() or MISSING)
+    """Say whether sizes and new tensors may be stand-ins, which no cache may keep.
+
+    `torch.compiler.is_compiling` will not do: it is true in every thread while one of them compiles.
+    """
+    return bool(
+        torch.compiler.is_dynamo_compiling() or in_func_transform() or dispatch_modes() or in_jit_trace() or MISSING
+    )
 
 
 def needs_plain_ops(backend: str, *tensors: Tensor | None) -> bool:
@@ -29,10 +34,10 @@ def _watcher() -> str | None:
         return f"on this version of torch, which lacks {MISSING[0]}"
     if in_func_transform():
         return "under a torch.func transform"
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         if _compat.is_exporting():
             return "under torch.export"
         return "in compiled forward-mode differentiation" if _compat.in_forward_mode() else None
     if dispatch_modes():
-        return "under a dispatch mode"
+        return "under torch.export" if _compat.is_exporting() else "under a dispatch mode"
     return "under torch.jit.trace" if in_jit_trace() else None

@@ -177,7 +177,7 @@ def _fold(maps: Tensor) -> Tensor:
 
 def _formatted(problem: Problem, result: Tensor) -> Tensor:
     result = result.to(problem.dtype)
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         if _compat.is_batched_gradient(result):  # Batched gradients know no memory format.
             return result
         if _compat.is_view(result):

@@ -33,6 +33,9 @@ class AnyRank:
     def programs(self, problem: Problem, which: Pass, variant: str) -> Any:
         return self._module.programs(planar(problem), which, variant)
 
+    def any_size_variant(self, problem: Problem, which: Pass) -> Any:
+        return self._module.any_size_variant(planar(problem), which)
+
     def pays(self, problem: Problem, needs: Needs) -> bool:
         return self._module.pays(planar(problem), needs)
 

@@ -1,17 +1,23 @@
 """What we rely on in torch beyond its public API. A failure here names what an upgrade has changed."""
 
 import copy
+import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
-from sdc_fast._core.modes import never_compiled
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
+from sdc_fast import _compat
+from sdc_fast._compat import never_compiled
+from tests import harness
+
+ROOT = Path(__file__).parents[2]
 X = torch.ones(2)
 
 
@@ -37,19 +43,81 @@ def within(context):
 
 
 PROBES = {
-    "_are_functorch_transforms_active": (
-        lambda x: torch._C._are_functorch_transforms_active(),
-        lambda function: torch.func.vmap(function)(X),
+    "func transform": (lambda x: _compat.in_func_transform(), lambda function: torch.func.vmap(function)(X)),
+    "dispatch mode": (lambda x: _compat.dispatch_modes() > 0, within(lambda: FlopCounterMode(display=False))),
+    "jit trace": (lambda x: _compat.in_jit_trace(), lambda function: torch.jit.trace(function, X, check_trace=False)),
+    "batched gradient": (_compat.is_batched_gradient, in_batched_backward),
+    "forward mode": (lambda x: _compat.in_forward_mode(), within(forward_ad.dual_level)),
+    "backward pass": (lambda x: _compat.in_backward_pass(), in_backward),
+    "saved-tensor hooks": (
+        lambda x: _compat.under_saved_tensor_hooks(),
+        within(torch.autograd.graph.save_on_cpu),
     ),
-    "_len_torch_dispatch_stack": (
-        lambda x: torch._C._len_torch_dispatch_stack() > 0,
-        within(lambda: FlopCounterMode(display=False)),
-    ),
-    "_is_tracing": (lambda x: torch._C._is_tracing(), lambda function: torch.jit.trace(function, X, check_trace=False)),
-    "is_legacy_batchedtensor": (lambda x: torch._C._functorch.is_legacy_batchedtensor(x), in_batched_backward),
-    "_current_level": (lambda x: forward_ad._current_level >= 0, within(forward_ad.dual_level)),
-    "_current_graph_task_id": (lambda x: torch._C._current_graph_task_id() >= 0, in_backward),
+    "autocast": (lambda x: _compat.any_autocast(), within(lambda: torch.autocast("cpu"))),
 }
+
+
+def test_this_torch_has_every_name():
+    assert not _compat.MISSING
+
+
+def test_without_a_name_the_package_imports_and_runs_plain_operations():
+    script = """
+import torch
+del torch._C._dynamo.guards.TensorGuards
+import sdc_fast
+x, w, radius = torch.ones(32, 5, 5), torch.ones(2, 32, 5, 5, requires_grad=True), torch.tensor([1, 0])
+sdc_fast.conv2d(x, w, radius).sum().backward()
+assert w.grad.sum() == 320
+sdc_fast.SDConv2d(32, 2, 3)(x).sum().backward()
+sdc_fast.conv2d(x, w, radius, backend="cpu")
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert "backend='cpu' cannot run on this version of torch, which lacks torch._C._dynamo.guards" in done.stderr
+
+
+def test_no_other_file_names_a_private_part_of_torch():
+    private = re.compile(r"\b(torch|forward_ad|checkpoint)(\.\w+)*\._[A-Za-z]|^from torch\S* import .*\b_[a-z]", re.M)
+    assert private.search(Path(_compat.__file__).read_text())
+    sources = [path for path in (ROOT / "sdc_fast").rglob("*.py") if path.name != "_compat.py"]
+    assert not [path.name for path in sources if private.search(path.read_text())]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x[:1],
+        lambda x: x.mT.contiguous().mT,
+        lambda x: x[:, :1].expand(2, 3),
+        lambda x: x.double(),
+        lambda x: x.to("meta"),
+        lambda x: x.clone().requires_grad_(),
+        lambda x: x._neg_view(),
+        lambda x: torch._efficientzerotensor(x.shape),
+        lambda x: nn.Parameter(x, requires_grad=False),
+    ],
+)
+def test_a_matcher_tells_kinds_of_tensor_apart(change):
+    x = torch.ones(2, 3)
+    matches = _compat.matcher(X, x)
+    assert matches(X.clone(), torch.zeros(2, 3))
+    assert not matches(X, change(x))
+
+
+def test_a_matcher_keeps_no_tensor_alive():
+    x = torch.ones(2)
+    matches, reference = _compat.matcher(x), weakref.ref(x)
+    del x
+    assert reference() is None
+    assert matches(X)
+
+
+@pytest.mark.parametrize("index", range(3), ids=["determinism", "cuDNN", "benchmark"])
+def test_the_flags_are_those_of_the_public_settings(index, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    deterministic, enabled, benchmark = wanted = tuple(each == index for each in range(3))
+    with torch.backends.cudnn.flags(enabled, benchmark, deterministic=deterministic), harness.precision(enabled):
+        assert _compat.gpu_flags() == (*wanted, enabled, False)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
@@ -70,7 +138,7 @@ def test_a_probe_is_true_in_its_mode_only(name):
 def test_the_export_flag_tells_export_from_compilation():
     class Probe(nn.Module):
         def forward(self, x):
-            return x * torch.compiler._is_exporting_flag
+            return x * _compat.is_exporting()
 
     assert not torch.compile(Probe(), backend="eager", fullgraph=True)(X).any()
     for strict in (False, True):
@@ -95,7 +163,7 @@ def test_a_frame_strategy_keeps_the_compiler_out_of_callees():
 
 
 def test_the_memory_budget_is_one_by_default():
-    assert torch._functorch.config.activation_memory_budget == 1
+    assert _compat.activation_memory_budget() == 1
 
 
 def test_conv2d_pads_and_convolves_through_these_names():
@@ -157,4 +225,4 @@ assert not {name for name in set(sys.modules) - before if not name.startswith("s
 sdc_fast.SDConv2d(8, 8, 3)(torch.ones(1, 8, 5, 5)).sum().backward()
 assert not {"torch._dynamo", "torch._inductor", "sympy", "triton"} & (set(sys.modules) - before)
 """
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
