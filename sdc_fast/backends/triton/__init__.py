@@ -1,19 +1,15 @@
-"""Triton kernels for NVIDIA cards of compute capability 8.0 and up. Triton is imported at the first problem."""
+"""Triton kernels for NVIDIA GPUs of compute capability 8.0 and up. Triton is imported at the first problem."""
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends import _unported
-from sdc_fast.backends.base import Gradients, Needs, Pass, Picks
-from sdc_fast.backends.triton import device, tiles
-
-if TYPE_CHECKING:
-    from sdc_fast.backends.triton.plans import BackwardPlan, ForwardPlan
+from sdc_fast.backends.base import Backward, Forward, Needs, Pass, Picks
+from sdc_fast.backends.triton import device, launch, plans, tiles
+from sdc_fast.backends.triton.launch import Kernel, Program
 
 
 def refusal(problem: Problem) -> str | None:
@@ -23,57 +19,59 @@ def refusal(problem: Problem) -> str | None:
 
 
 def variants(problem: Problem, which: Pass) -> Sequence[str]:
-    return tuple(tiles.offers(problem, which, _uses_tf32(problem)))
+    return tuple(tiles.offers(problem, which))
 
 
-def forward(
-    problem: Problem,
-    x: Tensor,
-    w: Tensor,
-    radius: Tensor,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    variant: str | None = None,
-) -> Tensor:
-    plan = _forward_plan(problem, _uses_tf32(problem), variant, bias is None, scale is None)
-    with torch.cuda.device_of(x):
-        return plan(x, w, radius, bias, scale)
+def plan_forward(problem: Problem, variant: str) -> Forward:
+    return _on_its_device(problem, lambda planner: plans.forward(planner, variant))
 
 
-def backward(
-    problem: Problem,
-    dy: Tensor,
-    x: Tensor,
-    w: Tensor,
-    radius: Tensor,
-    scale: Tensor | None,
-    needs: Needs,
-    picks: Picks = (None, None),
-) -> Gradients:
-    if not (needs[0] or needs[1]):
-        return None, None, dy.sum((0, 2, 3)) if needs[2] else None
-    plan = _backward_plan(problem, _uses_tf32(problem), picks, needs, scale is None)
-    with torch.cuda.device_of(dy):
-        return plan(dy, x, w, radius, scale)
+def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
+    return _on_its_device(problem, lambda planner: plans.backward(planner, picks, needs))
 
 
-def _uses_tf32(problem: Problem) -> bool:
-    return problem.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+@functools.cache
+def compilers() -> str:
+    """Name the versions of Triton and of the assemblers that it runs."""
+    import triton
+
+    tools = triton.knobs.nvidia
+    return f"Triton {triton.__version__}, ptxas {tools.ptxas.version} and {tools.ptxas_blackwell.version}"
 
 
-# A plan keeps the kernels that its first call compiled, so which operands are absent is part of its key.
-@functools.lru_cache(maxsize=1024)
-def _forward_plan(problem: Problem, tf32: bool, variant: str | None, *absent: bool) -> "ForwardPlan":
-    from sdc_fast.backends.triton.plans import ForwardPlan
+def programs(problem: Problem, which: Pass, variant: str) -> Sequence[Program]:
+    """List the compilations that a pass needs when it runs alone. Nothing is compiled."""
+    found = []
 
-    return ForwardPlan(problem, tf32, variant)
+    def note(program: Program) -> Kernel:
+        found.append(program)
+        return Kernel()
+
+    planner = plans.Planner(problem, note)
+    if which == Pass.FORWARD:
+        plans.forward(planner, variant)
+    else:
+        of_weight = which == Pass.WEIGHT_GRADIENT
+        plans.backward(planner, (variant, variant), (not of_weight, of_weight, of_weight and problem.bias))
+    return found
 
 
-@functools.lru_cache(maxsize=1024)
-def _backward_plan(problem: Problem, tf32: bool, picks: Picks, needs: Needs, *absent: bool) -> "BackwardPlan":
-    from sdc_fast.backends.triton.plans import BackwardPlan
-
-    return BackwardPlan(problem, tf32, picks, needs)
+def precompile(program: Program) -> None:
+    """Compile a program into Triton's disk cache. It takes no GPU, and is safe in threads and worker processes."""
+    launch.compile_program(program)
 
 
-plan_forward, plan_backward = _unported.plans(forward, backward)
+def _on_its_device(problem: Problem, plan: Callable[[plans.Planner], Callable[..., Any]]) -> Callable[..., Any]:
+    """Plan a pass. Kernels load and start on the current device, so with several GPUs both steps first switch to it."""
+    planner = plans.Planner(problem, functools.partial(launch.load, problem.device))
+    if problem.device.type != "cuda" or torch.cuda.device_count() == 1:
+        return plan(planner)
+    index = problem.device.index
+    with torch.cuda.device(index):
+        run = plan(planner)
+
+    def switched(*operands: Any) -> Any:
+        with torch.cuda.device(index):
+            return run(*operands)
+
+    return switched

@@ -11,19 +11,22 @@ import torch
 INTERPRETER_DTYPES: tuple[torch.dtype, ...] = (torch.float16, torch.float32, torch.float64)
 
 
-class Card(NamedTuple):
+class Properties(NamedTuple):
     capability: tuple[int, int]
     processors: int
     shared_bytes: int  # The most that one program can have.
+    threads: int = 2048  # The most that one processor holds.
 
 
 @functools.cache
-def card(device: torch.device) -> Card:
+def properties(device: torch.device) -> Properties:
     if device.type == "cpu":  # The interpreter runs one program at a time, in tiles that fit every card.
-        return Card((8, 6), 1, 99 * 1024)
+        return Properties((8, 6), 1, 99 * 1024)
     found = torch.cuda.get_device_properties(device)
     shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Card((found.major, found.minor), found.multi_processor_count, shared_bytes)
+    return Properties(
+        (found.major, found.minor), found.multi_processor_count, shared_bytes, found.max_threads_per_multi_processor
+    )
 
 
 def interpreting() -> bool:
@@ -36,7 +39,7 @@ def interpreting() -> bool:
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type not in ("cuda", "cpu") or (device.type == "cuda" and torch.version.hip):
         return f"it needs an NVIDIA GPU, and the tensors are on {'ROCm' if device.type == 'cuda' else device}"
-    if device.type == "cuda" and (capability := card(device).capability) < (8, 0):
+    if device.type == "cuda" and (capability := properties(device).capability) < (8, 0):
         return "it needs compute capability 8.0 or more, and this card has {}.{}; backend='cuda' takes it".format(
             *capability
         )

@@ -1,27 +1,24 @@
 """The part of a problem that is compiled into a kernel. Batch and image size stay run-time arguments."""
 
-import math
 from typing import NamedTuple
 
 from sdc_fast._core.problem import Problem
-
-# Offsets take 64 bits from here on: half of what 32 bits hold, which leaves room for a tile's overhang.
-WIDE_FROM = 2**30
+from sdc_fast.backends.base import needs_wide_offsets, stride_phases
 
 
-class Axis(NamedTuple):
+class AxisConstants(NamedTuple):
     kernel: int
-    stride: int
-    padding: int
-    dilation: int
-    # Every `period`-th tap reaches a given input position, each from `hop` outputs before the last.
-    period: int
-    hop: int
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    # See `stride_phases`.
+    period: int = 1
+    hop: int = 1
 
 
-class Layer(NamedTuple):
-    rows: Axis
-    columns: Axis
+class LayerConstants(NamedTuple):
+    rows: AxisConstants
+    columns: AxisConstants
     taps: int
     outer_ring: int
     groups: int
@@ -29,45 +26,31 @@ class Layer(NamedTuple):
     filters: int  # Of one group.
     per_sample: bool
     per_connection: bool
-    radius_offset: int
     channels_last: bool
-    wide: bool
-    tf32: bool
+    wide: bool  # Offsets take 64 bits.
+    tf32: bool = False  # Set only for kernels with a matrix product, so that the others compile once for both.
+
+    def without_steps(self) -> "LayerConstants":
+        """Drop stride, padding and dilation, so that layers which differ only in those share a compilation."""
+        return self._replace(rows=AxisConstants(self.rows.kernel), columns=AxisConstants(self.columns.kernel))
 
 
-def describe_layer(problem: Problem, tf32: bool) -> Layer:
+def layer_constants(problem: Problem) -> LayerConstants:
+    axes = zip(problem.kernel_size, problem.stride, problem.padding, problem.dilation, strict=True)
     rows, columns = (
-        Axis(
-            kernel,
-            stride,
-            padding,
-            dilation,
-            stride // math.gcd(stride, dilation),
-            dilation // math.gcd(stride, dilation),
-        )
-        for kernel, stride, padding, dilation in zip(
-            problem.kernel_size, problem.stride, problem.padding, problem.dilation, strict=True
-        )
+        AxisConstants(kernel, stride, padding, dilation, *stride_phases(stride, dilation))
+        for kernel, stride, padding, dilation in axes
     )
-    area = math.prod(
-        size + 2 * axis.padding + axis.stride + axis.dilation
-        for size, axis in zip(problem.in_size, (rows, columns), strict=True)
-    )
-    largest = max(
-        problem.batch * max(problem.in_channels, problem.out_channels) * area, math.prod(problem.weight_shape)
-    )
-    return Layer(
+    return LayerConstants(
         rows,
         columns,
-        rows.kernel * columns.kernel,
+        problem.taps,
         problem.outer_ring,
         problem.groups,
         problem.group_channels,
         problem.group_filters,
         problem.per == "sample",
         problem.per == "connection",
-        0,
         problem.channels_last,
-        largest >= WIDE_FROM,
-        tf32,
+        needs_wide_offsets(problem),
     )

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from sdc_fast._core import memo
-from sdc_fast.backends import triton as backend
 from sdc_fast.backends.triton import device
 
 
@@ -37,17 +36,11 @@ def rig():
         with interpreter():
             yield torch.device("cpu")
     else:
-        forget_plans()  # A test may patch what plans are made from.
+        memo.forget()  # A test may patch what plans are made from.
         try:
             yield torch.device("cuda", torch.cuda.current_device())
         finally:
-            forget_plans()
-
-
-def forget_plans():
-    memo.forget()
-    for cached in (backend._forward_plan, backend._backward_plan):
-        cached.cache_clear()
+            memo.forget()
 
 
 def _widen_bfloat16(bits):
@@ -134,7 +127,7 @@ def interpreter():
     }
     # Checking each integer operation for overflow takes most of the interpreter's time, and asserts nothing in it.
     options = dataclasses.replace(stock.interpreter_builder.options, sanitize_overflow=False)
-    forget_plans()
+    memo.forget()
     try:
         with (
             mock.patch.multiple(builder, **mends),
@@ -147,4 +140,4 @@ def interpreter():
         ):
             yield records
     finally:
-        forget_plans()
+        memo.forget()

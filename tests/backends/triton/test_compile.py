@@ -5,9 +5,8 @@ import re
 import pytest
 import torch
 
-from sdc_fast.backends import triton as backend
 from sdc_fast.backends.base import Pass
-from tests.backends.triton.offline import CARDS, STREAM, compile_variants, on_meta, run_pass, stub_driver
+from tests.backends.triton.offline import GPUS, Binary, programs_of
 from tests.harness import Case
 
 NCHW = {"layout": "contiguous"}
@@ -61,7 +60,7 @@ LAYERS = {
 MATRIX = [
     pytest.param(case, card, id=f"sm_{card}-{name}", marks=() if card == own else pytest.mark.exhaustive)
     for name, (own, case) in LAYERS.items()
-    for card in CARDS
+    for card in GPUS
 ]
 
 
@@ -69,14 +68,14 @@ MATRIX = [
 def test_every_variant_suits_the_card(case, card):
     in_vectors = case.layout == "channels_last" and case.channels % 8 == 0 and case.filters % 8 == 0
     tensor_cores = case.dtype.itemsize == 2 or case.tf32
-    for which, name, launches in compile_variants(case, card):
-        for launch in launches:
-            where = f"{launch.name} of {which.name} {name}"
-            assert launch.shared <= CARDS[card].shared_bytes, where
-            assert not launch.spills(), where
-            if launch.name not in ("forward", "input_gradient", "weight_gradient", "convolve"):
+    for which, name, programs in programs_of(case, card):
+        for binary in map(Binary, programs):
+            where = f"{binary.name} of {which.name} {name}"
+            assert binary.shared_bytes <= GPUS[card].shared_bytes, where
+            assert not binary.spills, where
+            if binary.program.kernel.startswith("staging"):
                 continue
-            sass = launch.sass()
+            sass = binary.sass
             if name.startswith("depthwise"):
                 if in_vectors and case.kernel <= 5 and case.filters == case.channels and case.stride == 1:
                     assert re.search(r"LDG\.E\.(64|128)", sass), f"{where} loads no vectors"
@@ -88,42 +87,26 @@ def test_every_variant_suits_the_card(case, card):
                     assert re.search(r"LDGSTS\S*\.128", sass), f"{where} has no pipeline of vector loads"
 
 
-def test_later_calls_start_the_same_kernels_on_the_current_stream():
-    problem, tensors = on_meta(LAYERS["narrow"][1])
-    with stub_driver(86) as started:
-        for _ in range(2):
-            for which in Pass:
-                run_pass(problem, tensors, which, None)
-    assert len(started) == 10
-    for first, later in zip(started[:5], started[5:], strict=True):
-        assert (later.binary, later.grid, later.stream) == (first.binary, first.grid, STREAM)
-        assert later.arguments == tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in first.arguments)
-
-
-def test_a_call_without_a_scale_does_not_start_the_kernel_that_reads_one():
-    problem, tensors = on_meta(LAYERS["narrow"][1])
-    with stub_driver(86) as started:
-        run_pass(problem, tensors, Pass.FORWARD, None)
-        run_pass(problem, tensors._replace(scale=None), Pass.FORWARD, None)
-    assert started[0].binary != started[1].binary
-
-
 def test_a_new_batch_or_image_size_compiles_nothing():
-    binaries = []
-    for case in (LAYERS["narrow"][1], LAYERS["narrow"][1].but(batch=96, size=(33, 17))):
-        binaries.append([launch.binary for *_, launches in compile_variants(case, 86) for launch in launches])
-    assert binaries[0] == binaries[1]
+    case = LAYERS["narrow"][1]
+    assert programs_of(case, 86) == programs_of(case.but(batch=96, size=(33, 17)), 86)
 
 
-def test_a_grid_beyond_the_limit_is_an_error():
-    problem, tensors = on_meta(dense(32, 1, batch=2**40))
-    with stub_driver(86) as started, pytest.raises(RuntimeError, match="split the batch"):
-        run_pass(problem, tensors, Pass.FORWARD, None)
-    assert not started
+def test_tf32_changes_only_the_programs_with_a_matrix_product():
+    for case, expected in ((dense(32, 16), {"dense"}), (depthwise(32, 16), set())):
+        plain, rounded = (
+            {
+                program
+                for *_, programs in programs_of(case.but(dtype=torch.float32, tf32=tf32), 90)
+                for program in programs
+            }
+            for tf32 in (False, True)
+        )
+        assert {program.kernel.split(".")[0] for program in plain ^ rounded} == expected
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", GPUS)
 def test_the_tuner_gets_at_most_three_variants_a_pass(card):
-    with stub_driver(card):
-        for _, case in LAYERS.values():
-            assert all(1 <= len(backend.variants(on_meta(case)[0], which)) <= 3 for which in Pass)
+    for _, case in LAYERS.values():
+        passes = [which for which, *_ in programs_of(case, card)]
+        assert all(1 <= passes.count(which) <= 3 for which in Pass)

@@ -1,6 +1,5 @@
 """Where the backend runs and why it refuses, and the names of Triton's that it or its rigs rely on."""
 
-import inspect
 import os
 import subprocess
 import sys
@@ -11,8 +10,8 @@ import torch
 
 from sdc_fast.backends import triton as backend
 from sdc_fast.backends.triton import device
-from sdc_fast.backends.triton.launch import Launch
-from tests.backends.triton.offline import stub_driver
+from sdc_fast.backends.triton.launch import InterpretedKernel
+from tests.backends.triton.offline import GPUS, planning_for
 from tests.backends.triton.rig import interpreter, simulated
 from tests.harness import Case, check, operands, problem_of, rig, run
 
@@ -59,12 +58,12 @@ def test_other_devices_are_refused():
 
 
 def test_an_old_card_is_refused():
-    with mock.patch.object(device, "card", lambda _: device.Card((6, 1), 28, 48 * 1024)):
+    with planning_for(device.Properties((6, 1), 28, 48 * 1024)):
         assert "8.0 or more, and this card has 6.1" in backend.refusal(ON_GPU)
 
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
-    with stub_driver(80):
+    with planning_for(GPUS[80]), mock.patch.object(triton.runtime.driver, "_active", mock.Mock()):
         monkeypatch.setenv("CC", sys.executable)
         assert backend.refusal(ON_GPU) is None
         monkeypatch.delenv("CC")
@@ -74,17 +73,9 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
 
 def test_a_driver_that_does_not_build_is_named(monkeypatch):
     monkeypatch.setenv("CC", sys.executable)
-    with stub_driver(80):
+    with planning_for(GPUS[80]), mock.patch.object(triton.runtime.driver, "_active", mock.Mock()):
         triton.runtime.driver.active.get_current_target = mock.Mock(side_effect=OSError("no Python.h"))
         assert "no Python.h" in backend.refusal(ON_GPU)
-
-
-def test_the_names_that_a_real_launch_relies_on():
-    """The stub driver stands in for Triton's launcher, and must be called as that is."""
-    from triton.backends.nvidia.driver import CudaLauncher
-
-    parameters = list(inspect.signature(CudaLauncher.__call__).parameters)
-    assert parameters[1:6] == ["gridX", "gridY", "gridZ", "stream", "function"]
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
@@ -93,10 +84,14 @@ def test_torch_reports_the_shared_memory_that_a_program_can_have():
 
 
 def test_the_interpreter_rig_catches_an_access_out_of_bounds():
-    case, call = Case(), Launch.__call__
+    case, bind = Case(), InterpretedKernel.bind
+
+    def shortened(*arguments):
+        return lambda x, *rest: bind(*arguments)(x.flatten()[:-1], *rest)
+
     with (
         interpreter(),
-        mock.patch.object(Launch, "__call__", lambda self, x, *rest: call(self, x.flatten()[:-1], *rest)),
+        mock.patch.object(InterpretedKernel, "bind", shortened),
         pytest.raises(triton.runtime.errors.InterpreterError, match="out of bounds"),
     ):
         run("triton", case, operands(case))

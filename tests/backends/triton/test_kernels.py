@@ -10,9 +10,8 @@ import torch
 import sdc_fast
 from sdc_fast.backends import triton as backend
 from sdc_fast.backends.base import Pass
-from sdc_fast.backends.triton import device as devices
 from sdc_fast.backends.triton import layer
-from tests.backends.triton.offline import CARDS
+from tests.backends.triton.offline import GPUS, planning_for
 from tests.backends.triton.rig import interpreter
 from tests.harness import Case, assert_close, check, check_variants, operands, precision, problem_of, random_case, rig
 
@@ -59,17 +58,19 @@ def test_every_variant(case):
 
 def test_tiles_of_a_large_card():
     case = Case(channels=128, filters=128, size=(12, 11), bias=False, **LAST, **BRAIN)
-    with interpreter(), mock.patch.object(devices, "card", lambda _: CARDS[90]._replace(processors=1)):
+    with interpreter(), planning_for(GPUS[90]._replace(processors=1)):
         assert "dense-256x64x128" in check_variants("triton", case, device=torch.device("cpu"))
 
 
 def test_more_splits_than_lanes():
-    with mock.patch.object(devices, "card", lambda _: CARDS[90]):
+    with planning_for(GPUS[90]):
         check("triton", Case(batch=9, channels=2, filters=3, size=16, needs=(False, True, True), kernel=1, padding=0))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("kinds", [("sorted", "dense"), ("dense", "sorted")])
+@pytest.mark.parametrize(
+    ("kinds", "dtype"),
+    [(("sorted", "dense"), torch.float32), (("dense", "sorted"), torch.float32), (("sorted", "dense"), torch.float16)],
+)
 def test_gradients_may_disagree_on_sorting(kinds, dtype):
     case = Case(filters=70, size=4, dtype=dtype, **LAST)
     with rig("triton") as device, precision(False):
@@ -78,14 +79,14 @@ def test_gradients_may_disagree_on_sorting(kinds, dtype):
             next(name for name in backend.variants(problem, which) if name.startswith(kind))
             for which, kind in zip((Pass.INPUT_GRADIENT, Pass.WEIGHT_GRADIENT), kinds, strict=True)
         )
-        chosen = backend.backward
-        with mock.patch.object(backend, "backward", lambda *arguments: chosen(*arguments[:7], picks)):
+        plan = backend.plan_backward
+        with mock.patch.object(backend, "plan_backward", lambda problem, _, needs: plan(problem, picks, needs)):
             check("triton", case, device=device)
 
 
 @pytest.mark.parametrize("case", [DENSE[1], DENSE[4], DENSE[6], DEPTHWISE[3], DEPTHWISE[6]], ids=repr)
 def test_64_bit_offsets(case):
-    with mock.patch.object(layer, "WIDE_FROM", 0):
+    with mock.patch.object(layer, "needs_wide_offsets", lambda _: True):
         check_variants("triton", case)
 
 
@@ -127,8 +128,7 @@ def test_a_tap_dead_in_every_sample_gets_no_gradient_from_an_infinite_input(grou
 
 def test_an_unknown_variant_is_named():
     with rig("triton") as device, pytest.raises(ValueError, match=r"variant must be one of .*dense-.*got 'fastest'"):
-        x, w, radius, *_ = operands(Case(), device)
-        backend.forward(problem_of(Case(), device), x, w, radius, None, None, "fastest")
+        backend.plan_forward(problem_of(Case(), device), "fastest")
 
 
 @pytest.mark.exhaustive

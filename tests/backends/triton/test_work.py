@@ -7,7 +7,7 @@ from sdc_fast.backends import triton as backend
 from sdc_fast.backends.base import Pass
 from tests.backends.triton.offline import run_pass
 from tests.backends.triton.rig import interpreter
-from tests.harness import Case, operands, precision, problem_of, run
+from tests.harness import Case, encoded, operands, precision, problem_of, run
 
 DENSE = Case(batch=1, channels=64, filters=16, size=4, kernel=5, padding=2, bias=False)
 DEPTHWISE = Case(batch=1, channels=4, filters=4, groups=4, size=8, kernel=9, padding=4, bias=False)
@@ -18,7 +18,8 @@ def work(case, which, kind=""):
     with interpreter() as records, precision(False):
         problem = problem_of(case)
         name = next(name for name in backend.variants(problem, which) if name.startswith(kind))
-        run_pass(problem, operands(case), which, name)
+        tensors = operands(case)
+        run_pass(problem, tensors, encoded(tensors), which, name)
     return max(records, key=lambda record: record.products)
 
 
@@ -64,11 +65,14 @@ def test_a_strided_input_gradient_multiplies_no_gaps(case):
 @pytest.mark.parametrize(
     ("case", "forward"),
     [
-        (Case(filters=256, size=3, dtype=torch.float16), ["forward"]),  # Sorted, and the most launches there are.
-        (Case(per="sample"), ["forward"]),
-        (Case(per="connection", layout="channels_last"), ["forward"]),
-        (Case(filters=4, groups=4), ["convolve"]),
-        (Case(filters=4, groups=4, layout="channels_last"), ["pack_weight", "convolve"]),  # The weight's layout copy.
+        (Case(filters=256, size=3, dtype=torch.float16), ["dense_forward"]),  # Sorted, and the most launches there are.
+        (Case(per="sample"), ["dense_forward"]),
+        (Case(per="connection", layout="channels_last"), ["dense_forward"]),
+        (Case(filters=4, groups=4), ["depthwise_direct"]),
+        (
+            Case(filters=4, groups=4, layout="channels_last"),
+            ["pack_weight", "depthwise_direct"],
+        ),  # The weight's layout copy.
     ],
     ids=repr,
 )
@@ -84,12 +88,12 @@ def test_launch_budget(case, forward):
 @pytest.mark.parametrize(
     ("needs", "backward"),
     [
-        ((True, False, False), ["pack_weight", "input_gradient"]),
-        ((False, True, True), ["weight_gradient", "sum_partials"]),
+        ((True, False, False), ["pack_weight", "dense_input_gradient"]),
+        ((False, True, True), ["dense_weight_gradient", "sum_partials"]),
     ],
 )
 def test_only_the_needed_gradients_are_launched(needs, backward):
     case = Case(needs=needs)
     with interpreter() as records:
         run("triton", case, operands(case))
-    assert [record.kernel for record in records] == ["forward", *backward]
+    assert [record.kernel for record in records] == ["dense_forward", *backward]

@@ -8,12 +8,13 @@ import triton.language as tl
 
 from sdc_fast.backends.triton.kernels.parts import (
     channel_offsets,
+    cutoff_of,
     empty_sum,
+    factor_of,
     filters_at,
     index,
-    kernel,
     live_range,
-    load_live,
+    load_levels,
     load_radii,
     peel,
     peel_in_loop,
@@ -119,14 +120,14 @@ def in_block(block: tl.tensor, size: tl.constexpr, count: tl.constexpr) -> tl.te
     return tl.full((size,), True, tl.int1) if count % size == 0 else block * size + tl.arange(0, size) < count
 
 
-@kernel
-def forward(
+@triton.jit
+def dense_forward(
     x: tl.tensor,
     w: tl.tensor,
-    radius: tl.tensor,
-    scale: tl.tensor,
-    bias: tl.tensor,
+    levels: tl.tensor,
+    table: tl.tensor,
     y: tl.tensor,
+    bias: tl.tensor,
     batch: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -136,7 +137,7 @@ def forward(
     tile: tl.constexpr,
     weight_channels_last: tl.constexpr,
 ) -> None:
-    """y[pixel, filter] = sum over live taps and channels of x[pixel + tap, channel] * w[filter, tap, channel] * scale.
+    """y[pixel, filter] = sum over live taps and channels of x[pixel + tap, channel] * w[filter, tap, channel] * factor.
 
     A program owns a tile of pixels by filters, and goes from the largest radius among them inwards, ring by ring. Dead
     weights are masked out of the loads. The sums are kept in units of the current ring's factor, as in Horner's rule,
@@ -155,13 +156,13 @@ def forward(
     top = tl.where(exists, top, height)  # A pixel that does not exist sees nothing but padding.
 
     if layer.per_sample:
-        radius += sample * (layer.groups * layer.filters)
+        levels += sample * (layer.groups * layer.filters)
     slots = filter_tile * tile.filters + tl.arange(0, tile.filters)
-    filters = group * layer.filters + filters_at(slots, radius + group * layer.filters, layer, tile.sort)
+    filters = group * layer.filters + filters_at(slots, levels + group * layer.filters, table, layer, tile.sort)
     if layer.per_connection:
         radii = tl.where(slots < layer.filters, layer.outer_ring, -1)
     else:
-        radii = load_radii(radius + filters, slots < layer.filters, layer)
+        radii = load_radii(levels + filters, slots < layer.filters, table, layer)
     reach = uniform(tl.max(radii, 0))
     tap_step: tl.constexpr = layer.channels if weight_channels_last else 1
     channel_step: tl.constexpr = 1 if weight_channels_last else layer.taps
@@ -172,15 +173,12 @@ def forward(
     sums = tl.full((tile.pixels, tile.filters), 0, unit.dtype)
     for passed in range(layer.outer_ring + 1):
         ring = layer.outer_ring - passed
-        live = radii >= ring
-        if scale is not None:
-            factor = tl.load(scale + ring)
-            factor = tl.where(ring <= reach, factor, 0)
-            negligible = tl.abs(factor) <= peak * NEGLIGIBLE
-            peak = tl.maximum(peak, tl.abs(factor))
-            live = tl.where(negligible, -1, radii) >= ring
-            sums *= tl.where(negligible, 1, unit) / tl.where(negligible, 1, factor)
-            unit = tl.where(negligible, unit, factor)
+        cutoff, factor = cutoff_of(table, ring), tl.where(ring <= reach, factor_of(table, ring, layer), 0)
+        negligible = tl.abs(factor) <= peak * NEGLIGIBLE
+        peak = tl.maximum(peak, tl.abs(factor))
+        live = tl.where(negligible, -1, radii) >= ring
+        sums *= tl.where(negligible, 1, unit) / tl.where(negligible, 1, factor)
+        unit = tl.where(negligible, unit, factor)
         ends, edges = ring_sides(ring, (0, 0), False, layer)
         # One flat loop over taps and blocks of channels keeps the pipeline of loads full.
         for step in range(tl.where(ring <= reach, ends[3] * blocks, 0)):
@@ -196,12 +194,11 @@ def forward(
             used = live[:, None] & real[None, :]
             weights = tl.load(w + (tap * tap_step + first * channel_step), used, 0.0)
             if layer.per_connection:
-                connections = radius + first + (filters[:, None] * layer.channels + channels[None, :])
-                weights = tl.where(load_live(connections, used, ring, layer), weights, 0.0)
+                connections = levels + first + (filters[:, None] * layer.channels + channels[None, :])
+                weights = tl.where(load_levels(connections, used) >= cutoff, weights, 0.0)
             sums = multiply_add(inputs, tl.trans(weights), sums, layer)
 
-    if scale is not None:
-        sums *= unit
+    sums *= unit
     if bias is not None:
         sums += tl.load(bias + filters, slots < layer.filters, 0.0).to(sums.dtype)[None, :]
     if layer.channels_last and not layer.per_sample:
@@ -212,12 +209,14 @@ def forward(
     tl.store(y, turn(sums.to(y.dtype.element_ty), layer), tile_mask(exists, slots < layer.filters, layer))
 
 
-@kernel
-def input_gradient(
+@triton.jit
+def dense_input_gradient(
     dy: tl.tensor,
     packed: tl.tensor,
-    radius: tl.tensor,
+    levels: tl.tensor,
+    table: tl.tensor,
     dx: tl.tensor,
+    bias: tl.tensor,
     batch: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -255,12 +254,12 @@ def input_gradient(
     dy = tile_pointers(dy, corner, group * layer.filters + slots, out_plane, layer)
     packed += (group * layer.channels + channels)[:, None] * layer.filters + slots[None, :]
 
-    radius += group * layer.filters
+    levels += group * layer.filters
     if layer.per_sample:
-        radius += sample * (layer.groups * layer.filters)
+        levels += sample * (layer.groups * layer.filters)
     if survey:
         everyone = tl.arange(0, survey)
-        radii = load_radii(radius + everyone, everyone < layer.filters, layer)
+        radii = load_radii(levels + everyone, everyone < layer.filters, table, layer)
 
     sums = tl.full((tile.pixels, tile.channels), 0, empty_sum(dx).dtype)
     for ring in range(layer.outer_ring + 1):
@@ -270,6 +269,7 @@ def input_gradient(
             extent = tl.max(tl.where(radii >= ring, everyone + 1, 0), 0)
         else:
             extent = layer.filters
+        cutoff = cutoff_of(table, ring)
         blocks = uniform(tl.cdiv(extent, tile.filters))
         ends, edges = ring_sides(ring, (first_row, first_column), True, layer)
         for step in range(ends[3] * blocks):
@@ -285,7 +285,7 @@ def input_gradient(
             at = (row * layer.columns.kernel + column) * (layer.groups * layer.channels * layer.filters) + first
             weights = tl.load(packed + at, (channels < layer.channels)[:, None] & real[None, :], 0.0)
             if layer.per_sample:
-                live = load_live(radius + first + slots, real, ring, layer)[None, :]
+                live = (load_levels(levels + first + slots, real) >= cutoff)[None, :]
                 weights = tl.where(live, weights, 0.0)
                 if gradients.dtype == tl.float16:
                     gradients = tl.where(live, gradients, 0.0)
@@ -308,12 +308,13 @@ def load_gradients(
     return turn(tl.load(dy, tile_mask(pixels[2], slots < layer.filters, layer), 0.0), layer)
 
 
-@kernel
-def weight_gradient(
+@triton.jit
+def dense_weight_gradient(
     dy: tl.tensor,
     staged: tl.tensor,
     x: tl.tensor,
-    radius: tl.tensor,
+    levels: tl.tensor,
+    table: tl.tensor,
     partials: tl.tensor,
     batch: tl.tensor,
     height: tl.tensor,
@@ -344,9 +345,9 @@ def weight_gradient(
     end = tl.minimum(begin + span, tiles)
 
     slots = filter_tile * tile.filters + tl.arange(0, tile.filters)
-    filters = group * layer.filters + filters_at(slots, radius + group * layer.filters, layer, tile.sort)
+    filters = group * layer.filters + filters_at(slots, levels + group * layer.filters, table, layer, tile.sort)
     filter_size: tl.constexpr = layer.taps * layer.channels
-    partials += split.to(tl.int64) * (layer.groups * layer.filters * (filter_size + with_bias))
+    partials += split.to(tl.int64) * (layer.groups * layer.filters * (filter_size + 1))
 
     if with_bias and pair_tile == pair_tiles:
         totals = tl.full((tile.pixels // 2, tile.filters), 0, empty_sum(dy).dtype)
@@ -365,7 +366,8 @@ def weight_gradient(
     pairs = (taps < layer.taps) & (channels < layer.channels)
     ring = tl.min(tl.where(pairs, tap_ring(taps, layer), layer.outer_ring), 0)
     per_filter: tl.constexpr = not (layer.per_sample or layer.per_connection)
-    if per_filter and tl.max(load_radii(radius + filters, slots < layer.filters, layer), 0) < ring:
+    cutoff = cutoff_of(table, ring)
+    if per_filter and tl.max(load_levels(levels + filters, slots < layer.filters), 0) < cutoff:
         return
     column, row = peel(taps, layer.columns.kernel)
     down = row * layer.rows.dilation - layer.rows.padding
@@ -378,8 +380,8 @@ def weight_gradient(
         sample, pixel, exists = pixel_tile(index(step, layer), batch, out_plane, tile.pixels, abreast, layer)
         gradients = load_gradients(staged, (sample, pixel, exists), out_plane, group, slots, layer)
         if layer.per_sample:
-            radii = radius + sample * (layer.groups * layer.filters) + filters
-            gradients = tl.where(load_live(radii, slots < layer.filters, ring, layer)[None, :], gradients, 0.0)
+            own = load_levels(levels + sample * (layer.groups * layer.filters) + filters, slots < layer.filters)
+            gradients = tl.where((own >= cutoff)[None, :], gradients, 0.0)
         out_column, out_row = peel_in_loop(pixel, out_width, layer)
         top, left = out_row * layer.rows.stride, out_column * layer.columns.stride
         corner = pixel_offsets(sample, top * width + left, plane, layer.groups * layer.channels, layer)

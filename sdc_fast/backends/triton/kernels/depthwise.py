@@ -13,8 +13,8 @@ from sdc_fast.backends.triton.kernels.parts import (
     axis_ring,
     channel_offsets,
     empty_sum,
+    factor_of,
     index,
-    kernel,
     live_range,
     load_radii,
     peel,
@@ -72,14 +72,14 @@ def load_line(
     return line
 
 
-@kernel
-def convolve(
+@triton.jit
+def depthwise_direct(
     source: tl.tensor,
     w: tl.tensor,
-    radius: tl.tensor,
-    scale: tl.tensor,
-    bias: tl.tensor,
+    levels: tl.tensor,
+    table: tl.tensor,
     target: tl.tensor,
+    bias: tl.tensor,
     batch: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -139,9 +139,9 @@ def convolve(
     for member in tl.static_range(members):
         filters = channels * layer.filters + member if transposed else channels
         if layer.per_sample:
-            radii = load_radii(radius + (sample * filter_count + filters), exists, layer)
+            radii = load_radii(levels + (sample * filter_count + filters), exists, table, layer)
         else:
-            radii = load_radii(radius + filters, real, layer)
+            radii = load_radii(levels + filters, real, table, layer)
         before = sums
         low, high = live_range(tl.max(radii), first, across.period if transposed else 1, across)
         for j in range(low, high):
@@ -157,8 +157,8 @@ def convolve(
                 weights = tl.load(w + at, real, 0.0).to(zeros.dtype)
                 if layer.per_sample or not tile.packed:
                     weights = tl.where(ring <= radii, weights, 0.0)
-                if scale is not None:
-                    weights *= tl.load(scale + ring)
+                if not tile.packed:
+                    weights *= factor_of(table, ring, layer)
                 updated: tl.tuple = ()
                 for i in tl.static_range(run):
                     if not transposed:
@@ -184,11 +184,13 @@ def convolve(
         tl.store(pointers + index(i, layer) * step, sums[i].to(target.dtype.element_ty), inside)
 
 
-@kernel
-def weight_gradient(
+@triton.jit
+def depthwise_weight_gradient(
     dy: tl.tensor,
+    staged: tl.tensor,
     x: tl.tensor,
-    radius: tl.tensor,
+    levels: tl.tensor,
+    table: tl.tensor,
     partials: tl.tensor,
     batch: tl.tensor,
     height: tl.tensor,
@@ -221,7 +223,7 @@ def weight_gradient(
     filter_tile, split = peel(rest, (filter_count + tile.channels - 1) // tile.channels)
     lanes, filters = spread(tl.arange(0, tile.strips), filter_tile * tile.channels + tl.arange(0, tile.channels), layer)
     real = filters < filter_count
-    reach = layer.outer_ring if layer.per_sample else tl.max(load_radii(radius + filters, real, layer))
+    reach = layer.outer_ring if layer.per_sample else tl.max(load_radii(levels + filters, real, table, layer))
     low, high = live_range(reach, 0, 1, across)
     first = band * lines
     if ((first >= high) | (first + lines <= low) | (reach < 0)) & ((band > 0) | (not with_bias)):
@@ -241,7 +243,7 @@ def weight_gradient(
             for i in tl.static_range(run):
                 totals += gradients[i]
         if layer.per_sample:
-            radii = load_radii(radius + (sample * filter_count + filters), exists, layer)
+            radii = load_radii(levels + (sample * filter_count + filters), exists, table, layer)
         start = block * (run * along.stride) - along.padding
         updated: tl.tuple = ()
         for j in tl.static_range(lines):
@@ -258,7 +260,7 @@ def weight_gradient(
                 updated += (total,)
         sums = updated
 
-    partials += split.to(tl.int64) * (filter_count * (layer.taps + with_bias))
+    partials += split.to(tl.int64) * (filter_count * (layer.taps + 1))
     # Rotating the sums through a real loop keeps the stores few: compile time grows faster than their number.
     for tap_across in range(first, tl.minimum(first + lines, across.kernel)):
         for k in tl.static_range(line_taps):

@@ -3,11 +3,8 @@
 import triton
 import triton.language as tl
 
-# Kernels are not specialised on these, so a new batch or image size compiles nothing.
-SIZES = ("batch", "height", "width", "out_height", "out_width", "span", "splits")
-# These small operands are read where they lie, at any alignment.
-UNALIGNED = ("radius", "scale", "bias")
-kernel = triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=UNALIGNED)
+# A level that reaches no cutoff.
+NO_LEVEL = tl.constexpr(float("-inf"))
 
 
 @triton.jit
@@ -49,35 +46,58 @@ def empty_sum(operand: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_radii(pointers: tl.tensor, mask: tl.tensor, layer: tl.constexpr) -> tl.tensor:
-    """Load radii clamped to -1..R, and -1 where masked."""
-    raw = tl.load(pointers, mask, layer.radius_offset - 1)
-    clamped = tl.minimum(tl.maximum(raw, layer.radius_offset - 1), layer.radius_offset + layer.outer_ring)
-    return clamped.to(tl.int32) - layer.radius_offset
+def load_levels(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, NO_LEVEL)
 
 
 @triton.jit
-def load_live(pointers: tl.tensor, mask: tl.tensor, ring: tl.tensor, layer: tl.constexpr) -> tl.tensor:
-    """Say whether radii reach a ring, which needs no clamping. Masked ones do not."""
-    return tl.load(pointers, mask, layer.radius_offset - 1) >= ring + layer.radius_offset
+def cutoff_of(table: tl.tensor, ring: tl.tensor) -> tl.tensor:
+    """Return the least level at which a ring is live."""
+    return tl.load(table + ring).to(tl.float32)
 
 
 @triton.jit
-def largest_radii(
+def factor_of(table: tl.tensor, ring: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    return tl.load(table + (layer.outer_ring + 1) + ring)
+
+
+@triton.jit
+def radii_of(levels: tl.tensor, table: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    """Count the cutoffs that each level reaches, less one."""
+    radii = tl.full(levels.shape, -1, tl.int32)
+    if layer.outer_ring < 16:  # Unrolled, the loads are in flight together.
+        for ring in tl.static_range(layer.outer_ring + 1):
+            radii += (levels >= cutoff_of(table, ring)).to(tl.int32)
+    else:
+        for ring in range(layer.outer_ring + 1):
+            radii += (levels >= cutoff_of(table, ring)).to(tl.int32)
+    return radii
+
+
+@triton.jit
+def load_radii(pointers: tl.tensor, mask: tl.tensor, table: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    """Load levels as radii, which are -1 where masked."""
+    return radii_of(load_levels(pointers, mask), table, layer)
+
+
+@triton.jit
+def largest_levels(
     pointers: tl.tensor, mask: tl.tensor, count: tl.tensor, step: tl.constexpr, layer: tl.constexpr
 ) -> tl.tensor:
-    """Return, for each pointer, the largest of `count` radii that lie `step` apart."""
-    largest = tl.full((4, pointers.shape[0]), -1, tl.int32)
+    """Return, for each pointer, the largest of `count` levels that lie `step` apart."""
+    largest = tl.full((4, pointers.shape[0]), NO_LEVEL, tl.float32)
     for first in range(0, count, 4):
         position = index(first + tl.arange(0, 4), layer)[:, None]
-        radii = load_radii(pointers[None, :] + position * step, mask[None, :] & (position < count), layer)
-        largest = tl.maximum(largest, radii)
+        levels = load_levels(pointers[None, :] + position * step, mask[None, :] & (position < count))
+        largest = tl.maximum(largest, levels)
     return tl.max(largest, 0)
 
 
 @triton.jit
-def filters_at(slots: tl.tensor, radius: tl.tensor, layer: tl.constexpr, sort: tl.constexpr) -> tl.tensor:
-    """Name the filter in each slot of a group, whose radii start at `radius`.
+def filters_at(
+    slots: tl.tensor, levels: tl.tensor, table: tl.tensor, layer: tl.constexpr, sort: tl.constexpr
+) -> tl.tensor:
+    """Name the filter in each slot of a group, whose levels start at `levels`.
 
     `sort` is 0 for the given order, or a power of two that covers the group for falling radius. Each program repeats
     this stable counting sort: it is cheaper than a launch, and leaves nothing to store.
@@ -85,7 +105,7 @@ def filters_at(slots: tl.tensor, radius: tl.tensor, layer: tl.constexpr, sort: t
     filters = slots
     if sort:
         everyone = tl.arange(0, sort)
-        radii = load_radii(radius + everyone, everyone < layer.filters, layer)
+        radii = load_radii(levels + everyone, everyone < layer.filters, table, layer)
         # Go through the filters once for each radius, counting those that have it. Slot s belongs to the filter at
         # which the count first exceeds s, and bisection finds that place.
         rounds: tl.constexpr = triton.next_power_of_2(layer.outer_ring + 2)

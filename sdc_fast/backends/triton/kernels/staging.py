@@ -1,15 +1,17 @@
 """The copies before a pass and the sum after one. All are bound by memory, and none does a convolution's arithmetic."""
 
+import triton
 import triton.language as tl
 
 from sdc_fast.backends.triton.kernels.parts import (
     channel_offsets,
+    cutoff_of,
     empty_sum,
+    factor_of,
     filters_at,
     index,
-    kernel,
-    largest_radii,
-    load_live,
+    largest_levels,
+    load_levels,
     peel,
     pixel_offsets,
     spread,
@@ -17,11 +19,11 @@ from sdc_fast.backends.triton.kernels.parts import (
 )
 
 
-@kernel
+@triton.jit
 def pack_weight(
     w: tl.tensor,
-    radius: tl.tensor,
-    scale: tl.tensor,
+    levels: tl.tensor,
+    table: tl.tensor,
     packed: tl.tensor,
     layer: tl.constexpr,
     tile: tl.constexpr,
@@ -35,32 +37,34 @@ def pack_weight(
     element_tile, rest = peel(index(tl.program_id(0), layer), (filter_size + tile.channels - 1) // tile.channels)
     filter_tile, group = peel(rest, (layer.filters + tile.filters - 1) // tile.filters)
     slots = filter_tile * tile.filters + tl.arange(0, tile.filters)
-    filters = (group * layer.filters + filters_at(slots, radius + group * layer.filters, layer, tile.sort))[:, None]
+    filters = (group * layer.filters + filters_at(slots, levels + group * layer.filters, table, layer, tile.sort))[
+        :, None
+    ]
     elements = (element_tile * tile.channels + tl.arange(0, tile.channels))[None, :]
     if layer.channels_last:
         channels, taps = peel(elements, layer.channels)
     else:
         taps, channels = peel(elements, layer.taps)
     exists = (slots < layer.filters)[:, None] & (elements < filter_size)
-    rings = tap_ring(taps, layer)
+    rings = tl.minimum(tap_ring(taps, layer), layer.outer_ring)
 
     weights = tl.load(w + (filters * filter_size + elements), exists, 0.0).to(empty_sum(w).dtype)
     if layer.per_connection:
-        weights = tl.where(
-            load_live(radius + (filters * layer.channels + channels), exists, rings, layer), weights, 0.0
-        )
+        own = load_levels(levels + (filters * layer.channels + channels), exists)
+        weights = tl.where(own >= cutoff_of(table, rings), weights, 0.0)
     elif not layer.per_sample:
-        weights = tl.where(load_live(radius + filters, (slots < layer.filters)[:, None], rings, layer), weights, 0.0)
-    if scale is not None:
-        weights *= tl.load(scale + rings, elements < filter_size, 0.0)
+        own = load_levels(levels + filters, (slots < layer.filters)[:, None])
+        weights = tl.where(own >= cutoff_of(table, rings), weights, 0.0)
+    weights *= factor_of(table, rings, layer)
     at = ((taps * layer.groups + group) * layer.channels + channels) * layer.filters + slots[:, None]
     tl.store(packed + at, weights.to(packed.dtype.element_ty), exists)
 
 
-@kernel
+@triton.jit
 def stage_gradient(
     dy: tl.tensor,
-    radius: tl.tensor,
+    levels: tl.tensor,
+    table: tl.tensor,
     staged: tl.tensor,
     batch: tl.tensor,
     out_height: tl.tensor,
@@ -80,11 +84,11 @@ def stage_gradient(
     plane = index(out_height, layer) * out_width
     slots = filter_tile * tile.filters + tl.arange(0, tile.filters)
     real = slots < layer.filters
-    filters = group * layer.filters + filters_at(slots, radius + group * layer.filters, layer, tile.sort)
+    filters = group * layer.filters + filters_at(slots, levels + group * layer.filters, table, layer, tile.sort)
     kept = real
     if clear:
         count: tl.constexpr = layer.channels if layer.per_connection else 1
-        kept = largest_radii(radius + filters * count, real, count, 1, layer) >= 0
+        kept = largest_levels(levels + filters * count, real, count, 1, layer) >= cutoff_of(table, 0)
     for step in range(split * span, tl.minimum((split + 1) * span, tl.cdiv(batch * plane, tile.pixels))):
         pixel, sample = peel(index(step, layer) * tile.pixels + tl.arange(0, tile.pixels), plane)
         pixels = pixel_offsets(sample, pixel, plane, layer.groups * layer.filters, layer)
@@ -96,11 +100,11 @@ def stage_gradient(
         tl.store(staged + (at + target), tl.where(keeps, gradients, 0.0), exists & reals)
 
 
-@kernel
+@triton.jit
 def sum_partials(
     partials: tl.tensor,
-    radius: tl.tensor,
-    scale: tl.tensor,
+    levels: tl.tensor,
+    table: tl.tensor,
     dw: tl.tensor,
     db: tl.tensor,
     batch: tl.tensor,
@@ -109,15 +113,15 @@ def sum_partials(
     lanes: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
-    """dw = scale * the sum of the splits' partial sums where a tap is live, else exactly 0; db likewise.
+    """dw = the ring's factor * the sum of the splits' partial sums where a tap is live, else exactly 0; db likewise.
 
-    A split holds [filter, tap, channel] and then, if there is a db, [filter]. Dead taps' partial sums may never have
+    A split holds [filter, tap, channel] and then [filter]. Those of dead taps and of an absent db may never have
     been written, and are selected away. A program owns `size` elements, and adds the splits in `lanes` interleaved
     sums, in an order that is the same on every run.
     """
     filter_count: tl.constexpr = layer.groups * layer.filters
     weight_size: tl.constexpr = filter_count * layer.taps * layer.channels
-    split_size: tl.constexpr = weight_size if db is None else weight_size + filter_count
+    split_size: tl.constexpr = weight_size + filter_count
     elements = index(tl.program_id(0), layer) * size + tl.arange(0, size)
     sums = tl.full((lanes, size), 0, empty_sum(partials).dtype)
     for first in range(0, splits, lanes):
@@ -137,13 +141,13 @@ def sum_partials(
     channels, rest = peel(elements, layer.channels)
     taps, filters = peel(rest, layer.taps)
     rings = tap_ring(taps, layer)
-    if scale is not None:
-        totals *= tl.load(scale + rings)
+    totals *= factor_of(table, rings, layer)
     if not layer.per_sample:
-        radii = radius + (filters * layer.channels + channels if layer.per_connection else filters)
-        totals = tl.where(load_live(radii, exists, rings, layer), totals, 0.0)
+        own = levels + (filters * layer.channels + channels if layer.per_connection else filters)
+        totals = tl.where(load_levels(own, exists) >= cutoff_of(table, rings), totals, 0.0)
     elif tl.max((totals != totals).to(tl.int32), 0) != 0:
         # A tap that is dead in every sample has summed only zeros, unless one of them met an infinite input.
-        totals = tl.where(rings <= largest_radii(radius + filters, exists, batch, filter_count, layer), totals, 0.0)
+        largest = largest_levels(levels + filters, exists, batch, filter_count, layer)
+        totals = tl.where(largest >= cutoff_of(table, rings), totals, 0.0)
     at = elements if layer.channels_last else (filters * layer.channels + channels) * layer.taps + taps
     tl.store(dw + at, totals.to(dw.dtype.element_ty), exists)
