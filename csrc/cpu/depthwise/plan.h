@@ -2,6 +2,7 @@
 #pragma once
 
 #include "depthwise.h"
+#include "fft/fft.h"
 
 namespace sdc {
 
@@ -12,8 +13,9 @@ class SlidingPlan : public Plan {
 };
 
 // Null if no depthwise algorithm of this name takes the layer.
-inline std::unique_ptr<Plan> plan_depthwise(std::string_view algorithm, const Layer&) {
+inline std::unique_ptr<Plan> plan_depthwise(std::string_view algorithm, const Layer& layer) {
   if (algorithm == "depthwise") return std::make_unique<SlidingPlan>();
+  if (algorithm == "fft" && layer.group_channels * layer.group_filters == 1) return std::make_unique<fft::FftPlan>(layer);
   return nullptr;
 }
 
