@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from sdc_fast import explain
-from sdc_fast._core import memo
+from sdc_fast._dispatch import autotune
 from tests import harness
 from tests.harness import Case
 
@@ -156,12 +156,17 @@ def test_a_captured_step_follows_new_operands(backend, device, case, remembered,
     static = harness.operands(case, device)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        harness.run(backend, case, static)
+        for name in ("masked", backend):  # cuDNN too must have run before it is captured.
+            harness.run(name, case, static)
     if remembered != "in memory":
-        memo.forget()
+        autotune.forget()
     if remembered == "nowhere":
         monkeypatch.setenv("SDC_FAST_CACHE", str(tmp_path))
     graph = torch.cuda.CUDAGraph()
+    if remembered == "nowhere" and backend not in ("auto", "masked"):
+        with torch.cuda.graph(graph), pytest.raises(RuntimeError, match="during graph capture"):
+            harness.run(backend, case, static._replace(x=static.x + 1))
+        return
     with torch.cuda.graph(graph):
         actual = harness.run(backend, case, static)
     for seed in (1, 2):
@@ -176,31 +181,75 @@ def test_a_captured_step_follows_new_operands(backend, device, case, remembered,
 @pytest.mark.gpu
 def test_tuning_leaves_both_global_generators_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("SDC_FAST_CACHE", str(tmp_path))
-    x, w, radius, *_ = harness.operands(CASES[0], "cuda")
+    autotune.forget()
+    x, w, radius, *_ = harness.operands(CASES[1], "cuda")
     before = torch.get_rng_state(), torch.cuda.get_rng_state()
-    explain(x, w, radius, tuning_rate=0.45)
+    assert "the fastest when timed" in explain(x, w, radius, groups=16, tuning_rate=0.45).forward.reason
     assert all(map(torch.equal, before, (torch.get_rng_state(), torch.cuda.get_rng_state())))
 
 
-EXPLAINED_STEP = f"""
-    import torch
-    from sdc_fast import explain
-    from tests.harness import Case, check, operands
-    case = {CASES[0].but(padding=0)!r}
-    check("auto", case.but(tf32=True))
-    print(explain(*operands(case, "cuda")[:3]))
+def tuned_step(last_lines, backend="auto", pretend=False, **environment):
+    """Run one step's set-up in a fresh process, and then ``last_lines``. ``timed`` gains each call that is timed."""
+    return python(
+        f"""
+        import pytest, torch
+        from sdc_fast._dispatch import candidates, timer
+        from tests import harness
+        from tests.dispatch import fakes
+        from tests.harness import Case
+        if {pretend}:
+            gpu = fakes.Device()
+            gpu.install(pytest.MonkeyPatch())
+            gpu.add("masked", shared=(100, 200))
+            gpu.add("triton", tile=(20, 30))
+        candidates.MAX_VARIANTS = 1  # No search is cut short, however busy the machine.
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
+        timed, measure = [], timer.measure
+        timer.measure = lambda call: timed.append(None) or measure(call)
+        backend, case = {backend!r}, {CASES[0]!r}
+        tensors = harness.operands(case, "cpu" if {pretend} else "cuda")
+        """
+        + textwrap.indent(textwrap.dedent(last_lines), " " * 8),
+        **environment,
+    )
+
+
+COUNT_TIMINGS = """
+    harness.assert_results(case, harness.run(backend, case, tensors), harness.expected(case, tensors))
+    print(len(timed))
 """
 
 
-@pytest.mark.gpu
-def test_two_processes_tune_at_once_and_a_third_does_not(tmp_path):
+@pytest.mark.parametrize("pretend", [True, pytest.param(False, marks=pytest.mark.gpu)], ids=["pretend GPU", "GPU"])
+def test_processes_that_share_a_cache_tune_at_once_and_a_later_one_times_nothing(tmp_path, pretend):
+    def timings(_=None):
+        return int(tuned_step(COUNT_TIMINGS, pretend=pretend, SDC_FAST_CACHE=str(tmp_path)))
+
     with ThreadPoolExecutor(2) as pool:
-        first, _ = pool.map(lambda _: python(EXPLAINED_STEP, SDC_FAST_CACHE=str(tmp_path)), range(2))
-    assert "the fastest when timed" in first
-    assert "read from the cache" in python(EXPLAINED_STEP, SDC_FAST_CACHE=str(tmp_path))
+        assert sum(pool.map(timings, range(1 if pretend else 2))) > 0
+    assert timings() == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+def test_a_fresh_process_captures_a_stored_choice_with_no_warm_up(backend, device, tmp_path):
+    tuned_step(COUNT_TIMINGS, backend, SDC_FAST_CACHE=str(tmp_path))
+    captured = """
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            actual = harness.run(backend, case, tensors)
+        graph.replay()
+        harness.assert_results(case, actual, harness.expected(case, tensors))
+        print(len(timed))
+    """
+    assert tuned_step(captured, backend, SDC_FAST_CACHE=str(tmp_path)) == "0\n"
 
 
 @pytest.mark.gpu
 def test_auto_runs_on_a_machine_with_no_c_compiler(tmp_path):
     bare = {"CC": str(tmp_path / "missing"), "TRITON_CACHE_DIR": str(tmp_path), "SDC_FAST_CACHE": str(tmp_path)}
-    assert python(EXPLAINED_STEP, **bare).count("not triton") == 3
+    explained = """
+    import sdc_fast
+    print(sdc_fast.explain(*tensors[:4], **case.options))
+    """
+    assert tuned_step(COUNT_TIMINGS + explained, **bare).count("not triton: ") == 3

@@ -1,175 +1,264 @@
-"""The choice on a GPU: when a contest is held, what it is held on, and how its result is remembered."""
+"""The choice on a GPU: when a search is worth its time, what serves when it is not, and what the process remembers."""
 
 import collections
-import functools
-import hashlib
-import json
-import os
+import dataclasses
+import math
 import threading
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
+from sdc_fast import _compat
+from sdc_fast._core import memo
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends import registry, store
-from sdc_fast.backends.base import Gradients, Needs, Pass
-from sdc_fast.backends.contest import GRADIENTS, Contest, Decision, Passes
-from sdc_fast.backends.plan import Choice, Plan
-from sdc_fast.rings import sample_radius
+from sdc_fast._dispatch import cache, candidates, record, search, timer
+from sdc_fast._dispatch.candidates import Combination, as_choices
+from sdc_fast._dispatch.plan import Decision, Radii, passes_of
+from sdc_fast._dispatch.record import Record
+from sdc_fast._dispatch.search import Search
+from sdc_fast.backends.base import Needs, Pass
 
-FORWARD = (Pass.FORWARD,)
-SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
-# A contest costs seconds and saves microseconds a call, so a model whose images keep changing size must not hold one
-# for each. A layer's first shapes are tuned at once, and a later one when it has come this often.
-PROMPT_SHAPES = 16
-RECURRING_CALLS = 1000
+Result = TypeVar("Result")
 
-# Contests in several threads, as under DataParallel, would each time the others' work, and store what they found.
-_one_contest = threading.Lock()
+# A search costs seconds and saves microseconds a call, so a model whose images keep changing size must not have one for
+# each. A layer's first size always gets one, and further sizes do until the process has spent this long on tuning.
+BUDGET_SECONDS = 30.0
+# A layer with no more sizes than this, as in a feature pyramid, is not a changing one. A size that had to wait gets its
+# search after about STOPGAP_CALLS * STOPGAP_RENEWALS calls.
+MAX_STEADY_SIZES = 8
+STOPGAP_CALLS = 100
+STOPGAP_RENEWALS = 10
+# From this size on, the rule for determinism prefers our depthwise kernels: torch's own are tuned for 3x3.
+LARGE_DEPTHWISE_KERNEL = 5
 
-
-class Call(NamedTuple):
-    """The operands on which candidates are tried."""
-
-    x: Tensor
-    w: Tensor
-    radius: Tensor
-    scale: Tensor | None
-    bias: Tensor | None = None
-    dy: Tensor | None = None
-    needs_bias: bool = False
+_UNCHECKED = "is unchecked"
 
 
-class Tuner:
-    """A `Runner` for one problem, which decides each pass at its first call.
+class _Request(NamedTuple):
+    names: Sequence[str]
+    problem: Problem
+    needs: Needs
+    radii: Radii | None
 
-    ``names`` are the backends that take the problem, in the order that the rule for determinism prefers them.
-    """
+    @property
+    def is_named(self) -> bool:
+        """There is no masked to fall back on."""
+        return "masked" not in self.names
 
-    def __init__(self, problem: Problem, names: Sequence[str]) -> None:
-        self._problem, self._names = problem, names
-        # Where nothing may be tried, masked is the one backend that needs no compiler.
-        self._untried = Plan.of("masked" if "masked" in names else names[0])
-        self._decisions: dict[tuple[Passes, tuple[bool, ...]], Decision] = {}
-        self._calls: collections.Counter[Passes] = collections.Counter()
+    def any_size_step(self, backends: Sequence[str]) -> Combination:
+        """Give each pass to a backend's variant for any image size. The step is empty if some backend has none."""
+        pairs = zip(backends, passes_of(self.needs), strict=False)
+        step = tuple(candidates.for_any_size(name, self.problem, which) for name, which in pairs)
+        return () if None in step else tuple(filter(None, step))
 
-    def forward(
-        self, problem: Problem, x: Tensor, w: Tensor, radius: Tensor, bias: Tensor | None, scale: Tensor | None
-    ) -> Tensor:
-        decision = self.decide(FORWARD, lambda: Call(x, w, radius, scale, bias))
-        return _current_plan(decision).forward(problem, x, w, radius, bias, scale)
+    def verdicts(self, step: Combination) -> list[str | None]:
+        """Say what speaks against each part of the step, if anything, from checks at this image size or another."""
+        keys = (search.code_key(self.problem, self.needs, part) for part in candidates.parts(step))
+        return [search.verdicts.get(key, _UNCHECKED) for key in keys]
 
-    def backward(
-        self, problem: Problem, dy: Tensor, x: Tensor, w: Tensor, radius: Tensor, scale: Tensor | None, needs: Needs
-    ) -> Gradients:
-        passes = GRADIENTS[0 if needs[0] else 1 : 2 if needs[1] else 1]
-        plan = self._untried
-        if passes:
-            plan = _current_plan(self.decide(passes, lambda: Call(x, w, radius, scale, None, dy, needs[2])))
-        return plan.backward(problem, dy, x, w, radius, scale, needs)
-
-    def decide(self, passes: Passes, call: Callable[[], Call], at_once: bool = False) -> Decision:
-        """Return the decision for these passes under torch's present flags, making it if it is due or ``at_once``."""
-        flags = _flags()
-        decision = self._decisions.get((passes, flags))
-        if decision is not None:
-            return decision
-        deterministic = flags[0]
-        if not (deterministic or at_once or self._is_due(passes)):
-            return Decision(self._untried, self._untried, "the rule for a layer with many shapes")
-        with _one_contest, torch.cuda.device(self._problem.device), torch.no_grad():
-            key = self._key(passes, flags)
-            stored = None if deterministic else _read(key)
-            if torch.cuda.is_current_stream_capturing():  # A trial would become part of the graph.
-                return stored or Decision(self._untried, self._untried, "the rule for capture with no warm-up")
-            run = functools.partial(self._try, self._at_tuning_rate(call()))
-            contest = Contest(self._problem, self._names, run)
-            if deterministic:
-                decision = contest.by_rule(passes, "the rule under determinism")
-            elif stored is not None and contest.confirms(stored, passes):
-                decision = stored
-            else:
-                decision = contest.by_time(passes)
-                if contest.lasting:
-                    store.write(key, json.dumps(decision).encode())
-        self._decisions[passes, flags] = decision
-        return decision
-
-    def _is_due(self, passes: Passes) -> bool:
-        shapes = _prompt_shapes(self._problem._replace(batch=0, in_size=(0, 0), out_size=(0, 0)), tuple(self._names))
-        if len(shapes) < PROMPT_SHAPES:
-            shapes.add(self._problem)
-        self._calls[passes] += 1
-        return self._problem in shapes or self._calls[passes] >= RECURRING_CALLS
-
-    def _at_tuning_rate(self, call: Call) -> Call:
-        """A scheduled layer's first radii are all full, which says little about the rest of its training."""
-        problem = self._problem
-        if problem.tuning_rate is None:
-            return call
-        generator = torch.Generator("cpu").manual_seed(0)
-        radius = sample_radius(call.radius.shape, problem.kernel_size, problem.tuning_rate, generator=generator)
-        return call._replace(radius=(radius + problem.radius_offset).to(problem.device))
-
-    def _try(self, call: Call, plan: Plan, passes: Passes) -> object:
-        x, w, radius, scale, bias, dy, needs_bias = call
-        if dy is None:
-            return plan.forward(self._problem, x, w, radius, bias, scale)
-        needs_weight = Pass.WEIGHT_GRADIENT in passes
-        needs = (Pass.INPUT_GRADIENT in passes, needs_weight, needs_weight and needs_bias)
-        return plan.backward(self._problem, dy, x, w, radius, scale, needs)
-
-    def _key(self, passes: Passes, flags: tuple[bool, ...]) -> str:
-        """Name everything that a timing depends on. Cards of one model share entries, as do a layer and `explain`."""
-        problem = self._problem
-        entrants = [(name, registry.load(name).variants(problem, which)) for name in self._names for which in passes]
-        timed = problem._asdict() | {"device": torch.cuda.get_device_name(problem.device), "radius_offset": None}
-        versions = (torch.__version__, torch.version.cuda, _source_digest())
-        return repr(("choice", timed, passes, flags, entrants, versions))
+    def decision(self, step: Combination, reason: str) -> Decision:
+        return Decision(as_choices(self.problem, step), reason)
 
 
-@functools.lru_cache(maxsize=1024)
-def _prompt_shapes(layer: Problem, names: tuple[str, ...]) -> set[Problem]:
-    """Return the set, filled by its callers, of a layer's problems that are tuned at their first call."""
-    return set()
+@dataclasses.dataclass
+class _Layer:
+    """What is known of the problems that differ only in batch and image size."""
+
+    decisions: dict[Problem, Decision] = dataclasses.field(default_factory=dict)
+    # For each timed size, the backends whose variants for any size were fastest.
+    any_size: dict[Problem, list[str]] = dataclasses.field(default_factory=dict)
+    # How often each size has asked. It stops counting at one size more than is steady.
+    visits: collections.Counter[Problem] = dataclasses.field(default_factory=collections.Counter)
 
 
-def _flags() -> tuple[bool, ...]:
-    """The flags that change which plan is right or fastest, determinism first.
+@dataclasses.dataclass
+class _Memory:
+    layers: dict[Hashable, _Layer] = dataclasses.field(default_factory=dict)
+    seconds: float = 0.0
+    warned: set[Hashable] = dataclasses.field(default_factory=set)
 
-    Every call reads them, and the properties of `torch.backends.cudnn` cost several times what these getters do.
-    """
-    return (
-        torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic(),
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_cudnn_benchmark(),
-        torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
+
+_memory = _Memory()
+# Searches in several threads, as under DataParallel, would each time the others' work.
+_one_search = threading.Lock()
+
+
+def forget() -> None:
+    """Know only what a new process would."""
+    global _memory
+    _memory = _Memory()
+    search.verdicts.clear()
+    memo.forget()
+
+
+def decide(names: Sequence[str], problem: Problem, needs: Needs, radii: Radii | None, patient: bool) -> Decision:
+    """Choose among the backends in ``names``. No kernel of ours is chosen before it has passed its check."""
+    request = _Request(names, problem, needs, radii)
+    *flags, capturing = _compat.gpu_flags()
+    deterministic = flags[0]
+    with _one_search:
+        kind = (*names, candidates.without_sizes(problem), needs, *flags)
+        layer = _memory.layers.setdefault(kind, _Layer())
+        if decision := layer.decisions.get(problem):
+            return decision._replace(choices=decision.captured) if capturing and decision.captured else decision
+        if deterministic:
+            return _deterministic(request, layer, capturing)
+        if capturing:  # A trial would become part of the graph.
+            stored = None if problem in layer.visits else _stored(request, flags)  # Else a stopgap was warmed up.
+            return stored or _stopgap(request, layer, "the rule for capture with no warm-up", True)
+        reason = "the rule for a layer with many sizes"
+        if _compat.in_forward_mode():  # It holds in every thread, and sends steps down another path.
+            reason = "the rule for forward-mode differentiation"
+        elif patient or _is_due(layer, problem):
+            try:
+                return _by_time(request, layer, flags, patient)
+            except RuntimeError as error:
+                if request.is_named or not search.is_out_of_memory(error):
+                    raise
+                reason = "there was too little memory for tuning"
+        lasts = STOPGAP_CALLS if len(layer.visits) <= MAX_STEADY_SIZES else None
+        return _stopgap(request, layer, reason, False)._replace(lasts=lasts)
+
+
+def _is_due(layer: _Layer, problem: Problem) -> bool:
+    if len(layer.visits) <= MAX_STEADY_SIZES:
+        layer.visits[problem] += 1
+    renewals = layer.visits[problem] - 1
+    if renewals > 0:
+        return len(layer.visits) <= MAX_STEADY_SIZES and renewals % STOPGAP_RENEWALS == 0
+    return len(layer.visits) == 1 or _memory.seconds < BUDGET_SECONDS
+
+
+def _by_time(request: _Request, layer: _Layer, flags: Sequence[bool], patient: bool) -> Decision:
+    problem = request.problem
+    key = record.key_for(*request[:3], flags)
+    found = record.read(key)
+    stored = found.encode()
+    try:
+        _, faults = _run_search(request, found, lambda search: search.by_time(patient), charged=not patient)
+    except BaseException:
+        found.steps.clear()  # The best of them may not have been checked.
+        raise
+    finally:
+        if found.encode() != stored:
+            cache.write(key, found.encode())
+    eager, captured, any_size = found.winners(problem)
+    layer.any_size[problem] = [candidate.backend for candidate in any_size]
+    layer.decisions[problem] = Decision(
+        as_choices(problem, eager),
+        "the fastest when timed" + (", read from the cache" if found.encode() == stored else ""),
+        _notes(found, faults),
+        as_choices(problem, captured),
+        candidates.wins_on_host_only(found.steps, eager),
     )
+    if patient and layer.visits:  # A stopgap may be bound.
+        memo.forget()
+    _warn(faults)
+    return layer.decisions[problem]
 
 
-def _current_plan(decision: Decision) -> Plan:
-    differ = decision.eager != decision.replayed
-    return decision.replayed if differ and torch.cuda.is_current_stream_capturing() else decision.eager
+def _deterministic(request: _Request, layer: _Layer, capturing: bool) -> Decision:
+    """Choose from the problem alone, so that runs repeat bit for bit."""
+    p, reason = request.problem, "the rule under determinism"
+    large_depthwise = p.group_channels == 1 < p.groups and min(p.kernel_size) >= LARGE_DEPTHWISE_KERNEL
+    if not (request.is_named or large_depthwise or p.per == "sample"):
+        return request.decision(request.any_size_step(["masked"] * len(Pass)), reason)
+    if capturing or _memory.seconds >= BUDGET_SECONDS:
+        return _first_right(request, reason, capturing)
+    layer.decisions[p] = _first_right(request, reason, capturing, at_this_size=True)
+    return layer.decisions[p]
 
 
-def _read(key: str) -> Decision | None:
-    data = store.read(key)
-    if data is None:
+def _first_right(request: _Request, reason: str, capturing: bool, at_this_size: bool = False) -> Decision:
+    """Take the first backend whose variants for any size are right. Earlier checks count, unless ``at_this_size``."""
+    steps = [step for name in request.names if (step := request.any_size_step([name] * len(Pass)))]
+    for step in () if at_this_size else steps:
+        verdicts = request.verdicts(step)
+        if not any(verdicts):
+            return request.decision(step, reason)
+        if all(verdict in (None, _UNCHECKED) for verdict in verdicts) and not capturing:
+            break
+    if capturing:
+        raise RuntimeError(
+            f"backend={request.names[0]!r} cannot check its kernels during graph capture: run the same step once first"
+        )
+    step, faults = _run_search(request, Record(), lambda search: search.by_rule(steps))
+    _warn(faults)
+    return request.decision(step, reason)._replace(notes=_notes(Record(), faults))
+
+
+def _stopgap(request: _Request, layer: _Layer, reason: str, capturing: bool) -> Decision:
+    """Follow the nearest size that was timed, as far as that needs no compilation and no check."""
+    if request.is_named:
+        return _first_right(request, reason, capturing)
+
+    def distance(other: Problem) -> float:
+        return abs(math.log(math.prod(other.output_shape) / math.prod(request.problem.output_shape)))
+
+    step = request.any_size_step(layer.any_size[min(layer.any_size, key=distance)] if layer.any_size else [])
+    if not step or any(request.verdicts(step)):
+        step = request.any_size_step(["masked"] * len(Pass))
+    return request.decision(step, reason)
+
+
+def _stored(request: _Request, flags: Sequence[bool]) -> Decision | None:
+    """Return what an earlier process checked and chose for capture."""
+    found = record.read(record.key_for(*request[:3], flags))
+    step = found.winners(request.problem).captured if found.steps else ()
+    if not step or any(candidate.backend == "fft" for candidate in step):  # cuFFT cannot make a plan during capture.
         return None
-    *plans, reason, notes = json.loads(data)
-    eager, replayed = (Plan(*(Choice(*choice) for choice in plan)) for plan in plans)
-    return Decision(eager, replayed, f"{reason}, read from the cache", tuple(map(tuple, notes)))
+    return request.decision(step, "the fastest when timed, read from the cache")
 
 
-@functools.cache
-def _source_digest() -> str:
-    """Identify the backends' code, this file's format included: a change to any of it makes old timings stale."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in _sources())).hexdigest()
+def _run_search(
+    request: _Request, found: Record, work: Callable[[Search], Result], charged: bool = True
+) -> tuple[Result, dict[Combination, str]]:
+    """Return the result of ``work`` and the faults that it met.
+
+    It runs in a new thread, because torch keeps nearly all that could disturb it for each thread: grad and inference
+    mode, autocast, saved-tensor hooks, dispatch and function modes, the compiler's tracing, and the memory pool of a
+    CUDA graph that is warming up.
+    """
+    device = request.problem.device
+    stream = torch.cuda.current_stream(device)
+
+    def run() -> tuple[Result, dict[Combination, str]]:
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(stream)
+        stream.synchronize()  # The caller's earlier work, and its errors, are no candidate's.
+        # Backward passes stay in this thread: autograd's own may be the caller, and is then waiting.
+        with torch.autograd.set_multithreading_enabled(False):
+            began = timer.now()
+            try:
+                one = Search(*request, found)
+                return work(one), one.faults
+            finally:
+                _memory.seconds += charged * (timer.now() - began)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
 
 
-def _sources() -> list[Path]:
-    walk = os.walk(Path(__file__).parent, followlinks=True)  # In a checkout the CUDA sources lie behind a link.
-    return sorted(Path(folder, name) for folder, _, names in walk for name in names if name.endswith(SOURCE_SUFFIXES))
+def _warn(faults: dict[Combination, str]) -> None:
+    lines = []
+    for combination, fault in faults.items():
+        variants = {candidate[1:] for candidate in combination}
+        if not variants <= _memory.warned:
+            _memory.warned |= variants
+            lines.append(f"{search.describe(combination)} {fault}")
+    if lines:
+        warnings.warn("\n".join(("sdc_fast leaves out a faulty GPU kernel:", *lines)), RuntimeWarning, stacklevel=1)
+
+
+def _notes(found: Record, faults: dict[Combination, str]) -> dict[tuple[Pass, str], str]:
+    """Say, for `explain`, how each variant fared."""
+    notes = collections.defaultdict(list)
+    for (which, name, variant), (host, device) in found.passes.items():
+        notes[which, name].append(f"{variant} took {host * 1e6:.0f} us to launch and {device * 1e6:.0f} us to run")
+    for combination, fault in faults.items():
+        for which, name, variant in combination:
+            notes[which, name].append(f"{variant} {fault}")
+    return {key: "; ".join(lines) for key, lines in notes.items()}

@@ -1,181 +1,163 @@
-"""One contest among the variants of some backends, for one problem on a GPU."""
+"""What the tuner tries, and which of the timed steps it prefers. Nothing here runs a kernel."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from time import perf_counter
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
-
+from sdc_fast import backends
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends import registry, stopwatch
+from sdc_fast._dispatch.plan import Choice, Choices, first_choices
+from sdc_fast._dispatch.timer import Timing
 from sdc_fast.backends.base import Pass
-from sdc_fast.backends.plan import Plan
-from sdc_fast.backends.stopwatch import Timing
 
-# Beyond each backend's favourite, no variant of a pass is begun after this long. That aims at a first step of ten
-# seconds: three passes, each overrun by the compilation under way.
-BUDGET_SECONDS = 2.0
-# Eager times this close count as a tie, which goes to the plan that leaves the device more time for other layers.
-TIE_RATIO = 1.03
-TIE_SECONDS = 3e-6
-
-Passes = tuple[Pass, ...]
-Run = Callable[[Plan, Passes], object]
-Timings = dict[Plan, Timing]
-
-GRADIENTS = (Pass.INPUT_GRADIENT, Pass.WEIGHT_GRADIENT)
+# Each variant costs a compilation, so a search takes at most this many of a backend for a pass.
+MAX_VARIANTS = 8
+# A step may replace masked's only if it is no slower, both in eager mode and on the device alone, than this ratio or
+# these margins allow. Differences within a margin are lost in the rest of a model's step.
+MAX_SLOWDOWN = 1.05
+EAGER_MARGIN_SECONDS = 25e-6
+DEVICE_MARGIN_SECONDS = 10e-6
 
 
-class Decision(NamedTuple):
-    eager: Plan
-    replayed: Plan  # For graph capture, after which the host's time is not paid again.
-    reason: str
-    notes: tuple[tuple[int, str, str], ...] = ()  # A pass, a backend, and how that backend fared at it.
+class Candidate(NamedTuple):
+    """One way to run one pass."""
+
+    which: Pass
+    backend: str
+    variant: str
+
+    def __str__(self) -> str:
+        return f"{self.backend} ({self.variant}) for the {self.which.name.lower().replace('_', ' ')} pass"
 
 
-class Contest:
-    """``run`` runs some passes of a plan on the problem's operands. A plan that raises is dropped."""
+# Candidates that run together, in the order of their passes: one alone, both gradients, or a whole step.
+Combination = tuple[Candidate, ...]
+Timings = Mapping[Combination, Timing]
 
-    def __init__(self, problem: Problem, names: Sequence[str], run: Run) -> None:
-        self._problem, self._names, self._run = problem, names, run
-        self._notes: list[tuple[int, str, str]] = []
-        self._out_of_memory = False
-        self._lost_a_backend = False
 
-    @property
-    def lasting(self) -> bool:
-        """False if something failed that a later process may not meet: a full card, or a missing compiler."""
-        return not (self._out_of_memory or self._lost_a_backend)
+def backend_of(name: str) -> Any:
+    """Return a backend with the further functions that GPU backends have, and masked lacks."""
+    return backends.load(name)
 
-    def by_time(self, passes: Passes) -> Decision:
-        timings = [self._time_variants(which) for which in passes]
-        final = timings[0] if len(passes) == 1 else self._play_off(*timings)
-        return Decision(_fastest_eager(final), _fastest_replayed(final), "the fastest when timed", tuple(self._notes))
 
-    def by_rule(self, passes: Passes, reason: str) -> Decision:
-        """Take the first variant that runs, of the first backend that has one."""
-        plans = [self._first_that_runs(which) for which in passes]
-        plan = plans[0] if len(passes) == 1 else _join(*plans)
-        return Decision(plan, plan, reason, tuple(self._notes))
+def in_turns(names: Sequence[str], problem: Problem, passes: Sequence[Pass]) -> list[list[Candidate]]:
+    """Return the candidates in the order in which they get their time, so that no backend's long shots delay another.
 
-    def confirms(self, decision: Decision, passes: Passes) -> bool:
-        """Say whether an earlier decision's plans still run. This also warms them up, as graph capture needs."""
-        with self._dropping_failure(decision.eager, passes[-1]):
-            for plan in {decision.eager, decision.replayed}:
-                self._run(plan, passes)
-            return True
-        return False
+    The first turn has each backend's likeliest variant, its variant for any image size, and all of masked's.
+    """
+    turns: list[list[Candidate]] = [[] for _ in range(MAX_VARIANTS)]
+    for name in names:
+        for which in passes:
+            for turn, variant in enumerate(backend_of(name).variants(problem, which)[:MAX_VARIANTS]):
+                candidate = Candidate(which, name, variant)
+                turns[0 if name == "masked" or serves_any_size(problem, candidate) else turn].append(candidate)
+    return turns
 
-    def _entries(self, which: Pass) -> Iterator[tuple[int, Plan]]:
-        for name in self._names:
-            for rank, variant in enumerate(registry.load(name).variants(self._problem, which)):
-                yield rank, Plan.of(name, which, variant)
 
-    def _first_that_runs(self, which: Pass) -> Plan:
-        for _, plan in self._entries(which):
-            with self._dropping_failure(plan, which):
-                self._run(plan, (which,))
-                return plan
-            if self._out_of_memory:  # A rule must not depend on how much memory is free.
-                break
-        raise self._nothing_ran()
+def without_sizes(problem: Problem) -> Problem:
+    """Return what the problems of one layer have in common."""
+    return problem._replace(batch=0, in_size=(), out_size=())
 
-    def _time_variants(self, which: Pass) -> Timings:
-        timings: Timings = {}
-        began = perf_counter()
-        # In turns, likeliest first, so that the budget cuts off every backend's long shots and no backend's favourite.
-        entries = sorted(self._entries(which), key=lambda entry: entry[0])
-        for plan in self._warm_up([plan for rank, plan in entries if rank == 0], which):
-            self._time(plan, (which,), timings)
-        for plan in (plan for rank, plan in entries if rank):
-            if timings and perf_counter() - began > BUDGET_SECONDS:
-                break
-            self._time(plan, (which,), timings)
-        if not timings:
-            raise self._nothing_ran()
-        for name in self._names:
-            if own := _of_backend(timings, which, name):
-                best = _fastest_eager(own)
-                host, device = (f"{seconds * 1e6:.0f} us" for seconds in own[best])
-                self._notes.append((which, name, f"{best[which].variant} took {host} to launch and {device} to run"))
-            else:
-                self._lost_a_backend = True
-        return timings
 
-    def _warm_up(self, plans: Sequence[Plan], which: Pass) -> list[Plan]:
-        """Run each plan once, and return those that ran.
+def for_any_size(name: str, problem: Problem, which: Pass) -> Candidate | None:
+    """Return the backend's candidate that needs no new compilation for a new image size, if it has one."""
+    backend = backend_of(name)
+    variant = backend.variants(problem, which)[0] if name == "masked" else backend.any_size_variant(problem, which)
+    return None if variant is None else Candidate(which, name, variant)
 
-        A backend that can compile without operands does so in a second thread, while this one compiles the others.
-        Its errors come again when it is run. Nothing is timed until that thread has ended.
-        """
-        ran = []
-        with ThreadPoolExecutor(1) as pool:
-            for name, variant in (plan[which] for plan in plans):
-                if load_kernels := getattr(registry.load(name), "load_kernels", None):
-                    pool.submit(load_kernels, self._problem, which, variant)
-            for plan in plans:
-                with self._dropping_failure(plan, which):
-                    self._run(plan, (which,))
-                    ran.append(plan)
-        return ran
 
-    def _play_off(self, for_input: Timings, for_weight: Timings) -> Timings:
-        """Time the two gradients together: one backend shares work between them, and may so beat the best mixture."""
-        fields = [(for_input, for_weight)] + [
-            (_of_backend(for_input, Pass.INPUT_GRADIENT, name), _of_backend(for_weight, Pass.WEIGHT_GRADIENT, name))
-            for name in self._names
-        ]
-        finalists = dict.fromkeys(
-            _join(fastest(first), fastest(second))
-            for first, second in fields
-            if first and second
-            for fastest in (_fastest_eager, _fastest_replayed)
+def serves_any_size(problem: Problem, candidate: Candidate) -> bool:
+    return candidate == for_any_size(candidate.backend, problem, candidate.which)
+
+
+def programs(problem: Problem, combination: Combination) -> tuple[tuple[str, Hashable], ...]:
+    """Return the compilations that the combination needs, each as its backend's name and a program."""
+    try:
+        return tuple(
+            (name, program)
+            for which, name, variant in combination
+            if name != "masked"
+            for program in backend_of(name).programs(problem, which, variant)
         )
-        timings: Timings = {}
-        for plan in finalists:
-            self._time(plan, GRADIENTS, timings)
-        if not timings:
-            raise self._nothing_ran()
-        return timings
-
-    def _time(self, plan: Plan, passes: Passes, timings: Timings) -> None:
-        with self._dropping_failure(plan, passes[-1]):
-            timings[plan] = stopwatch.measure(functools.partial(self._run, plan, passes))
-
-    @contextlib.contextmanager
-    def _dropping_failure(self, plan: Plan, which: Pass) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Only its text is kept: its traceback would pin the candidate's tensors.
-            self._out_of_memory |= _is_out_of_memory(error)
-            backend, variant = plan[which]
-            self._notes.append((which, backend, f"{variant} failed with {type(error).__name__}: {error}"))
-
-    def _nothing_ran(self) -> RuntimeError:
-        lines = ("no kernel could run this convolution", *(f"{name}: {note}" for _, name, note in self._notes))
-        return (torch.OutOfMemoryError if self._out_of_memory else RuntimeError)("\n".join(lines))
+    except Exception:  # What cannot be planned fails again when it is checked, and is reported there.
+        return ()
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    """A full card also stops a kernel from loading, which Triton and the driver report as a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower().replace("_", " ")
+def parts(step: Combination) -> list[Combination]:
+    """Return what must be checked before a step may serve. Two gradients on one backend share work, and may differ."""
+    ours = [candidate for candidate in step if candidate.backend != "masked"]
+    gradients = tuple(candidate for candidate in ours if candidate.which != Pass.FORWARD)
+    together = len(gradients) == 2 and gradients[0].backend == gradients[1].backend
+    return [*((candidate,) for candidate in ours), *([gradients] if together else [])]
 
 
-def _of_backend(timings: Timings, which: Pass, name: str) -> Timings:
-    return {plan: timing for plan, timing in timings.items() if plan[which].backend == name}
+def as_choices(problem: Problem, combination: Combination) -> Choices:
+    """Fill in the passes that the combination leaves out, which will not run."""
+    choices = list(first_choices(combination[0].backend, problem))
+    for which, name, variant in combination:
+        choices[which] = Choice(name, variant)
+    return tuple(choices)
 
 
-def _join(for_input: Plan, for_weight: Plan) -> Plan:
-    return for_input._replace(for_weight=for_weight.for_weight)
+def finalists(timings: Mapping[Candidate, Timing], passes: Sequence[Pass]) -> list[Combination]:
+    """Return the whole steps that are worth timing, given the time of each pass alone.
+
+    Passes do not simply add up: a backend shares work between its gradients, and a step that is all masked's needs no
+    autograd function of ours. So each backend's own best step meets the best mixture.
+    """
+    fields: dict[Hashable, list[Candidate]] = {}
+    for candidate in timings:
+        own = candidate[1:] if candidate.backend == "masked" else candidate.backend
+        fields.setdefault(own, []).append(candidate)
+    steps = []
+    for field in (*fields.values(), list(timings)):
+        by_pass = [[candidate for candidate in field if candidate.which == which] for which in passes]
+        if all(by_pass):
+            steps.append(tuple(min(each, key=lambda c: timings[c].device) for each in by_pass))
+            steps.append(tuple(min(each, key=lambda c: (timings[c].eager, timings[c].device)) for each in by_pass))
+    return list(dict.fromkeys(steps))
 
 
-def _fastest_replayed(timings: Timings) -> Plan:
-    return min(timings, key=lambda plan: timings[plan].device)
+def best_for_eager(steps: Timings) -> Combination:
+    """Return the step that loses least in its worse regime, among those that are not slower than masked's in either.
+
+    A layer cannot tell whether its model waits for the host, so that launches set the pace, or for the device.
+    """
+    baseline = _masked_timing(steps)
+    allowed = [step for step, timing in steps.items() if baseline is None or _keeps_up(timing, baseline)]
+    least_eager = min(steps[step].eager for step in allowed)
+    least_device = min(steps[step].device for step in allowed)
+
+    def losses(step: Combination) -> list[float]:
+        on_device = (steps[step].device + DEVICE_MARGIN_SECONDS) / (least_device + DEVICE_MARGIN_SECONDS)
+        return sorted((steps[step].eager / least_eager, on_device), reverse=True)
+
+    return min(allowed, key=losses)
 
 
-def _fastest_eager(timings: Timings) -> Plan:
-    limit = min(timing.eager for timing in timings.values()) * TIE_RATIO + TIE_SECONDS
-    return _fastest_replayed({plan: timing for plan, timing in timings.items() if timing.eager <= limit})
+def best_for_capture(steps: Timings, eager: Combination) -> Combination:
+    """Return the step with the least device time, among those that a warm-up with ``eager`` prepares.
+
+    cuDNN chooses its kernels anew in each thread, and with `cudnn.benchmark` it cannot do so during capture.
+    """
+    prepared = [step for step in steps if all(each.backend != "masked" or each in eager for each in step)]
+    return min(prepared, key=lambda step: steps[step].device)
+
+
+def wins_on_host_only(steps: Timings, step: Combination) -> bool:
+    baseline = _masked_timing(steps)
+    return baseline is not None and baseline.device <= steps[step].device
+
+
+def is_masked(combination: Iterable[Candidate]) -> bool:
+    return all(candidate.backend == "masked" for candidate in combination)
+
+
+def _masked_timing(steps: Timings) -> Timing | None:
+    masked = {step: timing for step, timing in steps.items() if is_masked(step)}
+    return min(masked.values(), key=lambda timing: timing.eager, default=None)
+
+
+def _keeps_up(timing: Timing, baseline: Timing) -> bool:
+    eager_limit = max(baseline.eager * MAX_SLOWDOWN, baseline.eager + EAGER_MARGIN_SECONDS)
+    device_limit = max(baseline.device * MAX_SLOWDOWN, baseline.device + DEVICE_MARGIN_SECONDS)
+    return timing.eager <= eager_limit and timing.device <= device_limit

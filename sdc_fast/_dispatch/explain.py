@@ -7,8 +7,10 @@ from torch import Tensor
 
 from sdc_fast import backends
 from sdc_fast._core.arguments import describe_call, encode, settle, with_flags
+from sdc_fast._core.checks import Radius
 from sdc_fast._dispatch import select
-from sdc_fast._dispatch.plan import Choice
+from sdc_fast._dispatch.plan import Choice, Decision
+from sdc_fast.backends.base import Pass
 from sdc_fast.rings import check_rate
 
 
@@ -16,7 +18,7 @@ class Verdict(NamedTuple):
     """What runs one pass and why, and for each other backend why it does not."""
 
     backend: str
-    variant: str | None
+    variant: str
     reason: str
     declined: dict[str, str]
 
@@ -37,7 +39,7 @@ class Explanation(NamedTuple):
 def explain(
     input: Tensor,
     weight: Tensor,
-    radius: Tensor,
+    radius: Radius,
     bias: Tensor | None = None,
     stride: int | Sequence[int] = 1,
     padding: int | Sequence[int] | str = 0,
@@ -50,7 +52,8 @@ def explain(
 ) -> Explanation:
     """Say what `conv2d` runs for each pass of an eager training step with these arguments. Print the result.
 
-    On a GPU this tunes the problem if no step has done so yet.
+    A weight with one or three spatial axes stands for `conv1d` or `conv3d`. On a GPU this tunes the problem if no step
+    has done so yet, with no limit on the time that takes.
 
     Args:
         tuning_rate: On a GPU, time the candidates on radii drawn at this rate, as a layer does, not on ``radius``.
@@ -61,14 +64,26 @@ def explain(
         'masked'
     """
     rate = None if tuning_rate is None else check_rate(tuning_rate)
-    settings = settle(2, stride, padding, dilation, groups, backend, rate)
-    levels, rings = encode(2, input, weight, radius, bias, ring_scale)
+    rank = weight.dim() - 2 if isinstance(weight, Tensor) else 2
+    if not 1 <= rank <= 3:
+        raise RuntimeError(f"weight must have 3, 4 or 5 dimensions, got shape {tuple(weight.shape)}")
+    settings = settle(rank, stride, padding, dilation, groups, backend, rate)
+    levels, rings = encode(rank, input, weight, radius, bias, ring_scale)
     problem = with_flags(describe_call(input, weight, bias, levels, settings)[0])
-    plan = select.select(backend, problem, (True, True, bias is not None))
-    names = select.candidates(backend, problem)
-    out = select.declined(problem) if backend == "auto" else dict.fromkeys(backends.NAMES, f"{backend=} was asked for")
-    reason = "the only candidate" if len(names) == 1 else "the rule for the CPU"
-    others = out | dict.fromkeys(names, f"passed over: {reason}")
-    return Explanation(
-        *(Verdict(*choice, reason, {k: v for k, v in others.items() if k != choice.backend}) for choice in plan.choices)
-    )
+    radii = None if levels is None or rings is None else (levels, rings)
+    decision = select.decide(backend, problem, (True, True, bias is not None), radii, patient=True)
+    if backend == "auto":
+        out = {name: reason for name, reason in select.declined(problem).items() if name in backends.NAMES}
+    else:
+        out = dict.fromkeys(backends.NAMES, f"{backend=} was asked for")
+    return Explanation(*(_verdict(decision, which, select.candidates(backend, problem), out) for which in Pass))
+
+
+def _verdict(decision: Decision, which: Pass, names: Sequence[str], out: dict[str, str]) -> Verdict:
+    choice = decision.choices[which]
+    reasons = [decision.reason, decision.notes.get((which, choice.backend))]
+    if decision.captured and decision.captured[which] != choice:
+        reasons.append(f"a captured graph uses {decision.captured[which]}")
+    others = out | {name: decision.notes.get((which, name), f"passed over: {decision.reason}") for name in names}
+    others.pop(choice.backend, None)
+    return Verdict(*choice, "; ".join(filter(None, reasons)), others)

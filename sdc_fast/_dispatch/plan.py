@@ -1,5 +1,6 @@
 """A plan: a backend and a variant for each pass, bound to one problem."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,6 +21,22 @@ class Choice(NamedTuple):
 
 # One for each `Pass`. The bias gradient goes with the weight gradient.
 Choices = tuple[Choice, ...]
+# A call's levels and ring table.
+Radii = tuple[Tensor, RingTable]
+
+
+class Decision(NamedTuple):
+    """What should run, and why."""
+
+    choices: Choices
+    reason: str
+    # For a pass and a backend, how that backend fared at it.
+    notes: Mapping[tuple[Pass, str], str] = {}
+    # What a CUDA graph should record instead, since its replays cost the host nothing.
+    captured: Choices | None = None
+    # The choices beat masked only in host time, which a compiler that fuses the mask saves as well.
+    host_only: bool = False
+    lasts: int | None = None  # As in `Plan`.
 
 
 class Plan(NamedTuple):
@@ -37,13 +54,21 @@ def first_choices(backend: str, problem: Problem) -> Choices:
     return tuple(Choice(backend, backends.load(backend).variants(problem, which)[0]) for which in Pass)
 
 
+def passes_of(needs: Needs) -> list[Pass]:
+    """Return the passes of a step with these gradients."""
+    return [which for which, runs in zip(Pass, (True, needs[0], needs[1]), strict=True) if runs]
+
+
+def is_plain(choices: Choices, needs: Needs) -> bool:
+    first = choices[Pass.FORWARD]
+    return first.backend == "masked" and all(choices[which] == first for which in passes_of(needs))
+
+
 def bind(problem: Problem, choices: Choices, needs: Needs) -> Plan:
     """Plan the forward pass, and the gradients in ``needs``."""
     first = choices[Pass.FORWARD]
-    used = [choice for choice, runs in zip(choices, (True, needs[0], needs[1]), strict=True) if runs]
-    plain = first.backend == "masked" and set(used) == {first}
     forward = backends.load(first.backend).plan_forward(problem, first.variant)
-    return Plan(choices, forward, bind_backward(problem, choices, needs), plain)
+    return Plan(choices, forward, bind_backward(problem, choices, needs), is_plain(choices, needs))
 
 
 def bind_backward(problem: Problem, choices: Choices, needs: Needs) -> Backward:

@@ -1,39 +1,56 @@
-"""From a backend's name to a plan."""
+"""From a backend's name to a plan: by a fixed rule on a CPU, and through `autotune` on a GPU."""
 
+import functools
+import importlib
+import os
+import warnings
+from pathlib import Path
 from typing import Protocol, cast
 
-from torch import Tensor
-
 from sdc_fast import backends
-from sdc_fast._core.levels import RingTable
 from sdc_fast._core.problem import Problem
-from sdc_fast._dispatch.plan import Plan, bind, first_choices
-from sdc_fast.backends.base import Needs
+from sdc_fast._dispatch.plan import Decision, Plan, Radii, bind, first_choices
+from sdc_fast.backends.base import Needs, Pass
+
+# The backends that `auto` weighs against masked, each with the type of device on which it does so.
+DEVICE_TYPES = {"triton": "cuda", "cuda": "cuda", "fft": "cuda", "cpu": "cpu"}
+TUNED_DEVICE_TYPE = "cuda"
 
 
 class _Ruled(Protocol):
     def pays(self, problem: Problem, needs: Needs) -> bool: ...
 
 
-def select(name: str, problem: Problem, needs: Needs, radii: tuple[Tensor, RingTable] | None = None) -> Plan:
+def select(name: str, problem: Problem, needs: Needs, radii: Radii | None = None) -> Plan:
     """Return the plan for a forward pass and the gradients in ``needs``, or raise the named backend's refusal.
 
     The caller keeps it, under torch's present flags. ``radii`` are the call's own levels and table, if there is a call.
     """
+    decision = decide(name, problem, needs, radii)
+    return bind(problem, decision.choices, needs)._replace(lasts=decision.lasts)
+
+
+def decide(name: str, problem: Problem, needs: Needs, radii: Radii | None = None, patient: bool = False) -> Decision:
+    """Choose a backend and a variant for each pass. A ``patient`` caller lifts the limits on tuning time."""
     names = candidates(name, problem)
-    if problem.batch == 0:  # No arithmetic for any kernel.
-        chosen = "masked"
-    elif len(names) == 1:
-        chosen = names[0]
-    else:
-        chosen = "cpu" if "cpu" in names and cast(_Ruled, backends.load("cpu")).pays(problem, needs) else "masked"
-    return bind(problem, first_choices(chosen, problem), needs)
+    if problem.batch == 0:
+        return Decision(first_choices("masked", problem), "the batch is empty")
+    one_way = names == ["masked"] and len(backends.load("masked").variants(problem, Pass.FORWARD)) == 1
+    if problem.device.type == TUNED_DEVICE_TYPE and not one_way:
+        from sdc_fast._dispatch import autotune  # It runs steps through the core, which imports this module.
+
+        return autotune.decide(names, problem, needs, radii, patient)
+    if len(names) == 1:
+        return Decision(first_choices(names[0], problem), "the only candidate")
+    pays = cast(_Ruled, backends.load("cpu")).pays(problem, needs)
+    return Decision(first_choices("cpu" if pays else "masked", problem), "the rule for the CPU")
 
 
 def candidates(name: str, problem: Problem) -> list[str]:
+    """Return the backends that may serve. For `auto`, masked is the last."""
     if name == "auto":
         out = declined(problem)
-        return [each for each in backends.NAMES if each not in out]
+        return [*(each for each in DEVICE_TYPES if each not in out), "masked"]
     reason = backends.load(name).refusal(problem)
     if reason is not None:
         raise RuntimeError(f"backend={name!r} cannot run this convolution: {reason}")
@@ -42,13 +59,38 @@ def candidates(name: str, problem: Problem) -> list[str]:
 
 def declined(problem: Problem) -> dict[str, str]:
     """Say why each backend that is no candidate for `auto` is not."""
-    reasons = {name: _objection(name, problem) for name in backends.NAMES if name != "masked"}
-    return {name: reason for name, reason in reasons.items() if reason is not None}
+    disabled, reasons = _disabled(), {}
+    for name, device_type in DEVICE_TYPES.items():
+        # The backend is asked last, so that a CPU run imports no GPU toolchain and a disabled one is not touched.
+        if problem.device.type != device_type:
+            reasons[name] = f"auto uses it only for {device_type} tensors"
+        elif name in disabled:
+            reasons[name] = "SDC_FAST_DISABLE names it"
+        elif (refusal := backends.load(name).refusal(problem)) is not None:
+            reasons[name] = refusal
+            if name == "cpu":
+                _warn_of_a_missing_extension()
+    return reasons
 
 
-def _objection(name: str, problem: Problem) -> str | None:
-    # Asked first, so that a CPU run neither imports a GPU toolchain nor falls into Triton's interpreter.
-    home = "cpu" if name == "cpu" else "cuda"
-    if problem.device.type != home:
-        return f"auto uses it only for {home} tensors"
-    return backends.load(name).refusal(problem)
+def _disabled() -> list[str]:
+    names = os.environ.get("SDC_FAST_DISABLE", "").replace(",", " ").split()
+    if unknown := [name for name in names if name not in DEVICE_TYPES]:
+        raise ValueError(f"SDC_FAST_DISABLE takes names among {tuple(DEVICE_TYPES)}, got {unknown[0]!r}")
+    return names
+
+
+@functools.cache
+def _warn_of_a_missing_extension() -> None:
+    try:
+        importlib.import_module("sdc_fast.backends.cpu.launch").extension()
+    except ImportError as error:
+        root = Path(__file__).parents[2]
+        remedy = (
+            f"sdc_fast was imported from the source tree {root}, which hides any installed copy: run from another "
+            "folder, or build it there with `pip install -e .`"
+            if (root / "csrc" / "cpu").is_dir()
+            else "Reinstall sdc_fast with a C++17 compiler that has OpenMP"
+        )
+        message = f"sdc_fast's C++ extension is missing ({error}), so CPU convolutions are no faster than torch's."
+        warnings.warn(f"{message} {remedy}.", RuntimeWarning, stacklevel=1)

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import torch
 
+from sdc_fast import _compat
+
 # A round repeats a short call up to this often and for about this long, which swamps the events' resolution.
 MAX_REPEATS = 8
 ROUND_SECONDS = 2e-3
-# The best of a few rounds sheds interruptions. A call that alone takes longer than SLOW_SECONDS needs only one.
+# The best of a few rounds sheds interruptions. A call that alone takes longer than SLOW_SECONDS needs none.
 ROUNDS = 3
-SLOW_SECONDS = 0.02
+SLOW_SECONDS = 0.05
 # Above any card's clock, so that the stall outlasts the launches behind it.
 STALL_CYCLES_PER_SECOND = 4e9
 
@@ -28,29 +30,35 @@ class Timing(NamedTuple):
         return max(self.host, self.device)
 
 
+def now() -> float:
+    return perf_counter()
+
+
 def measure(call: Callable[[], object]) -> Timing:
     stream = torch.cuda.current_stream()
-    call()  # Compiles, loads and fills the allocator.
+    call()  # Loads the kernels, lets cuDNN choose its own, and fills the allocator.
     stream.synchronize()
-    began = perf_counter()
+    began = now()
     call()
-    launching = perf_counter() - began
+    launching = now() - began
     stream.synchronize()
-    whole = perf_counter() - began
+    whole = now() - began
+    if whole - launching > SLOW_SECONDS:
+        return Timing(launching, whole)
     repeats = max(1, min(MAX_REPEATS, int(ROUND_SECONDS / whole)))
-    rounds = [_round(call, repeats, launching) for _ in range(ROUNDS if whole < SLOW_SECONDS else 1)]
+    rounds = [_round(call, repeats, launching) for _ in range(ROUNDS)]
     return Timing(min(each.host for each in rounds), min(each.device for each in rounds))
 
 
 def _round(call: Callable[[], object], repeats: int, launching: float) -> Timing:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     # With the stream stalled the launches queue up, and the events then see no gaps left by a slow host.
-    torch.cuda._sleep(int(launching * repeats * STALL_CYCLES_PER_SECOND))
+    _compat.stall_stream(int(launching * repeats * STALL_CYCLES_PER_SECOND))
     start.record()
-    began = perf_counter()
+    began = now()
     for _ in range(repeats):
         call()
-    host = perf_counter() - began
+    host = now() - began
     end.record()
     end.synchronize()
     return Timing(host / repeats, start.elapsed_time(end) * 1e-3 / repeats)

@@ -7,13 +7,13 @@ from unittest import mock
 
 import pytest
 
-from sdc_fast.backends import store
+from sdc_fast._dispatch import cache
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("SDC_FAST_CACHE", str(tmp_path / "store"))
-    return tmp_path / "store"
+    monkeypatch.setenv("SDC_FAST_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 def files(folder):
@@ -23,35 +23,35 @@ def files(folder):
 @pytest.mark.parametrize("key", ["plain", "", "with/slashes/../and spaces", "long" * 1000], ids=lambda key: key[:8])
 @pytest.mark.parametrize("data", [b"", b"\x00\xff data"])
 def test_the_last_write_is_read_back(folder, key, data):
-    assert store.read(key) is None
-    store.write(key, b"older")
-    store.write(key, data)
-    assert store.read(key) == data
-    assert store.read(key + "x") is None
+    assert cache.read(key) is None
+    cache.write(key, b"older")
+    cache.write(key, data)
+    assert cache.read(key) == data
+    assert cache.read(key + "x") is None
     assert len(files(folder)) == 1
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b + b"!", lambda b: b[:-1] + b"?"])
 def test_a_damaged_entry_is_a_miss_until_it_is_written_again(folder, damage):
-    store.write("key", b"data")
+    cache.write("key", b"data")
     (entry,) = files(folder)
     entry.write_bytes(damage(entry.read_bytes()))
-    assert store.read("key") is None
-    store.write("key", b"data")
-    assert store.read("key") == b"data"
+    assert cache.read("key") is None
+    cache.write("key", b"data")
+    assert cache.read("key") == b"data"
 
 
 def test_an_unusable_folder_is_a_miss(folder):
     folder.write_text("not a folder")
-    store.write("key", b"data")
-    assert store.read("key") is None
+    cache.write("key", b"data")
+    assert cache.read("key") is None
 
 
 def test_a_write_that_fails_leaves_the_old_entry_and_nothing_else(folder):
-    store.write("key", b"old")
+    cache.write("key", b"old")
     with mock.patch.object(Path, "replace", side_effect=OSError("disk full")):
-        store.write("key", b"new")
-    assert store.read("key") == b"old"
+        cache.write("key", b"new")
+    assert cache.read("key") == b"old"
     assert len(files(folder)) == 1
 
 
@@ -59,7 +59,7 @@ def test_the_default_folder_is_private_and_in_the_users_cache(tmp_path, monkeypa
     monkeypatch.delenv("SDC_FAST_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    store.write("key", b"data")
+    cache.write("key", b"data")
     assert len(files(tmp_path / ".cache/sdc_fast")) == 1
     assert (tmp_path / ".cache/sdc_fast").stat().st_mode & 0o077 == 0
 
@@ -68,17 +68,17 @@ def test_readers_never_see_half_a_write():
     values = [bytes([index]) * 200_000 for index in range(4)]
 
     def write_then_read(value):
-        store.write("key", value)
-        return store.read("key")
+        cache.write("key", value)
+        return cache.read("key")
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(write_then_read, values * 20)) <= set(values)
 
 
 def test_a_full_shelf_loses_its_oldest_entries(folder, monkeypatch):
-    monkeypatch.setattr(store, "SHELF_ENTRIES", 2)
-    keys = [key for key in map(str, range(3000)) if store._path(key).parent.name == "00"][:5]
+    monkeypatch.setattr(cache, "SHELF_ENTRIES", 2)
+    keys = [key for key in map(str, range(3000)) if cache._path(key).parent.name == "00"][:5]
     for age, key in enumerate(keys):
-        store.write(key, b"data")
-        os.utime(store._path(key), (age, age))
-    assert [store.read(key) for key in keys] == [None, None, None, b"data", b"data"]
+        cache.write(key, b"data")
+        os.utime(cache._path(key), (age, age))
+    assert [cache.read(key) for key in keys] == [None, None, None, b"data", b"data"]
