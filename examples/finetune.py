@@ -1,6 +1,7 @@
 """Fine-tune a pretrained ResNet-18 with Structured DropConnect, recalibrate its BatchNorm, and export it to ONNX."""
 
 import argparse
+import functools
 import itertools
 import time
 from collections.abc import Sequence
@@ -18,8 +19,10 @@ from tqdm import tqdm
 
 import sdc_fast
 from examples.cifar10 import ExampleError, cli
-from examples.cifar10.data import Data, load, shuffled
+from examples.cifar10.data import Data, shuffled
+from examples.cifar10.datasets import load
 from examples.cifar10.scoring import evaluate
+from examples.cifar10.settings import PLANS
 from examples.cifar10.store import Record, Study
 from examples.cifar10.train import machine
 
@@ -28,7 +31,6 @@ RESOLUTION = 64
 BATCH_SIZE = 32
 LEARNING_RATES = {"body": 2e-3, "head": 2e-2}  # The new classifier has few steps in which to catch up.
 RECALIBRATION_BATCHES = 16
-PLANS = ("none", "constant", "ramped")
 
 
 def prepare(images: Tensor) -> Tensor:
@@ -113,16 +115,22 @@ def _run(options: argparse.Namespace) -> None:
                 study.save_result(finetune(plan, seed, options.rate, options.epochs, data)[1])
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m examples.finetune", description=__doc__)
     cli.add_data_options(parser)
-    parser.add_argument("--compare", type=cli.at_least(1), metavar="SEEDS", help=f"score {', '.join(PLANS)}; no export")
-    parser.add_argument("--rate", type=float, default=0.1)
-    parser.add_argument("--epochs", type=cli.at_least(1), default=1)
-    parser.add_argument("--train-size", type=cli.at_least(BATCH_SIZE), default=3200)
-    parser.add_argument("--test-size", type=cli.at_least(1), default=1000)
-    parser.add_argument("--out", type=Path, default=Path("runs", "finetune"))
-    cli.run(_run, parser.parse_args(arguments))
+    add, count = functools.partial(cli.add, parser), cli.at_least(1)
+    compare = f"score the plans {', '.join(PLANS)} with this many seeds, and export nothing"
+    add("--compare", compare, "tune with ramped, and export", type=count, metavar="SEEDS")
+    add("--rate", "the final probability that a filter is cut down", type=float, default=0.1, metavar="X")
+    add("--epochs", "passes over the training images", type=count, default=1, metavar="N")
+    add("--train-size", "how many training images to take", type=cli.at_least(BATCH_SIZE), default=3200, metavar="N")
+    add("--test-size", "how many test images to take", type=count, default=1000, metavar="N")
+    add("--out", "the folder for results and model.onnx", type=Path, default=Path("runs/finetune"), metavar="FOLDER")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    cli.run(_run, make_parser().parse_args(arguments))
 
 
 if __name__ == "__main__":

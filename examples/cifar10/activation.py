@@ -1,7 +1,6 @@
 """Measures, on trained networks, other ways to evaluate than the plain one of the paper's Eq. 3."""
 
 import functools
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -9,21 +8,12 @@ from tqdm import tqdm
 
 import sdc_fast
 from examples.cifar10 import ExampleError
-from examples.cifar10.data import Split, load
+from examples.cifar10.data import Data, Split
 from examples.cifar10.model import ResNet
 from examples.cifar10.scoring import evaluate, recalibrate
-from examples.cifar10.settings import VARIANTS
+from examples.cifar10.settings import DRAWS, EVALUATIONS, VARIANTS
 from examples.cifar10.store import Record, Study
 from examples.cifar10.train import Run
-
-DRAWS = 8
-WAYS = {
-    "plain": "Plain (Eq. 3)",
-    "exact": "`exact` (Eq. 1)",
-    "moments": "`moments`",
-    "sampled": f"Mean of {DRAWS} draws",
-    "recalibrated": "Plain, after `update_bn`",
-}
 
 
 def predict_expected(model: ResNet, x: Tensor, method: str) -> Tensor:
@@ -65,14 +55,18 @@ def measure(run: Run, test: Split) -> Record:
     return {**scores, "recalibrated": evaluate(model, test), "images": len(test.labels)}
 
 
-def measure_study(study: Study, folder: Path | None, device: torch.device, images: int | None) -> None:
-    """Add the scores to the result of each finished run of Structured DropConnect alone."""
-    names = {name for name, variant in VARIANTS.items() if variant.method == "sdc"}
+def measurable(study: Study) -> list[Record]:
+    """Return the finished runs of Structured DropConnect alone. A cooled one ends at rate 0, and draws nothing."""
+    names = {name for name, variant in VARIANTS.items() if variant.method == "sdc" and variant.schedule != "cooled"}
     results = [result for result in study.results() if result["variant"] in names]
     if not results:
-        raise ExampleError(f"{study.folder} holds no finished run of --method sdc")
-    recipe = study.settings["recipe"]
-    data = load(folder, recipe["train_size"], recipe["test_size"], device)
+        raise ExampleError(f"{study.folder} holds no finished run of --method sdc that is not cooled")
+    return results
+
+
+def measure_study(study: Study, results: list[Record], data: Data, images: int | None) -> None:
+    """Add the scores to each of the results."""
+    device = data.test.labels.device
     fault = f"{study.folder} was trained on other data or another device"
     study.require({**study.settings, "data": data.copy, "device": device.type}, fault, "check --data and --device")
     test = Split(*(tensor[:images] for tensor in data.test))
@@ -84,4 +78,5 @@ def measure_study(study: Study, folder: Path | None, device: torch.device, image
             raise ExampleError(f"{study.folder} lacks the last checkpoint of {run.name}")
         scores = measure(run, test)
         study.save_result({**result, "activation": scores})
-        tqdm.write(f"{run.name}: " + ", ".join(f"{way} {scores[way]['accuracy']:.2%}" for way in WAYS if way in scores))
+        shown = (f"{way} {scores[way]['accuracy']:.2%}" for way in EVALUATIONS if way in scores)
+        tqdm.write(f"{run.name}: {', '.join(shown)}")

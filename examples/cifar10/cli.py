@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,14 +18,22 @@ def at_least(minimum: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if int(text) < minimum:
             raise argparse.ArgumentTypeError(f"must be at least {minimum}, got {text}")
+        if int(text) >= 2**63:
+            raise argparse.ArgumentTypeError(f"must be below 2**63, got {text}")
         return int(text)
 
     return integer
 
 
+def add(parser: argparse.ArgumentParser, flag: str, meaning: str, shown: str = "%(default)s", **details: Any) -> None:
+    """Add an option whose help ends with its default. ``shown`` puts that in words, where the value would not do."""
+    parser.add_argument(flag, help=f"{meaning} (default: {shown})", **details)
+
+
 def add_data_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", type=Path, help="holds train/<class>/ and test/<class>/ (default: download CIFAR-10)")
-    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+    layouts = "a folder with train/<class>/ and test/<class>/ or val/<class>/, or with CIFAR-10's Python version"
+    add(parser, "--data", layouts, "download CIFAR-10 into data/", type=Path, metavar="FOLDER")
+    add(parser, "--device", "where to run", "cuda if there is a GPU", choices=("cpu", "cuda"))
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -1,31 +1,13 @@
-"""Reads CIFAR-10 or an image folder into memory, and makes batches on the device."""
+"""Images that lie in memory on the device, and the batches that are made of them there."""
 
-import hashlib
-import itertools
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from filelock import FileLock
-from PIL import Image, ImageOps
 from torch import Tensor
-from torchvision.datasets import CIFAR10
-from torchvision.datasets.folder import IMG_EXTENSIONS
-from tqdm import tqdm
 
-from examples.cifar10 import ExampleError
 from examples.cifar10.settings import SIZE
-
-DOWNLOADS = Path("data")
-EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".avif", ".jfif", ".heic")
-LAYOUT = "expected train/<class>/<image> and test/<class>/<image>"
-
-T = TypeVar("T")
 
 
 class Split(NamedTuple):
@@ -38,115 +20,6 @@ class Data(NamedTuple):
     test: Split
     classes: int
     copy: dict[str, Any]  # Which copy of the data this is, for result files.
-
-
-def load(folder: Path | None, train_size: int | None, test_size: int | None, device: torch.device) -> Data:
-    """Read an image folder, or torchvision's CIFAR-10 if there is none. A subset takes from each class in turn."""
-    sizes = {"train": train_size, "test": test_size}
-    source, classes, splits = _download(sizes) if folder is None else _read_folder(folder, sizes)
-    digest = hashlib.sha256()
-    for array in itertools.chain(*splits):
-        digest.update(array.tobytes())
-    train, test = (Split(*(torch.from_numpy(array).to(device) for array in split)) for split in splits)
-    copy = {"source": source, "train": len(train.labels), "test": len(test.labels), "sha256": digest.hexdigest()[:16]}
-    return Data(train, test, classes, copy)
-
-
-_Loaded = tuple[str, int, list[tuple[np.ndarray, np.ndarray]]]
-
-
-def _download(sizes: dict[str, int | None]) -> _Loaded:
-    DOWNLOADS.mkdir(exist_ok=True)
-    splits = []
-    for split, size in sizes.items():
-        try:
-            with FileLock(DOWNLOADS / "download.lock"):
-                dataset = CIFAR10(DOWNLOADS, train=split == "train", download=True)
-        except (OSError, RuntimeError) as error:
-            raise ExampleError(f"could not download CIFAR-10 ({error}); give an image folder with --data") from error
-        targets = np.array(dataset.targets)
-        by_class = [np.flatnonzero(targets == label).tolist() for label in range(len(dataset.classes))]
-        indices, labels = _take(by_class, size, split)
-        splits.append((dataset.data[indices], labels))
-    return "torchvision's CIFAR-10", len(dataset.classes), splits
-
-
-def _read_folder(folder: Path, sizes: dict[str, int | None]) -> _Loaded:
-    if not folder.is_dir():
-        raise ExampleError(f"{folder} is not a folder: {LAYOUT} in it")
-    files = {split: _list_classes(folder / split) for split in sizes}
-    for one, other in itertools.permutations(files):
-        if extra := sorted(files[one].keys() - files[other].keys()):
-            raise ExampleError(f"{folder / one} has classes that {folder / other} lacks: {', '.join(extra)}")
-    splits, suffixes = [], set()
-    for split, size in sizes.items():
-        paths, labels = _take(list(files[split].values()), size, split)
-        suffixes |= {os.path.splitext(path)[1].lower() for path in paths}
-        progress = tqdm(paths, f"Reading {split}", unit="image", leave=False, disable=None)
-        splits.append((np.stack([_read_image(path) for path in progress]), labels))
-    return f"an image folder ({', '.join(sorted(suffixes))})", len(files["train"]), splits
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
-
-
-def _list_classes(folder: Path) -> dict[str, list[str]]:
-    if not folder.is_dir():
-        raise ExampleError(f"{folder} is missing: {LAYOUT}")
-    classes = {}
-    for name in sorted(os.listdir(folder)):
-        if _is_hidden(name):
-            continue
-        if (folder / name).is_dir():
-            classes[name] = _list_images(folder / name)
-        elif _is_image(name):
-            raise ExampleError(f"{folder / name} is in no class folder: {LAYOUT}")
-    if len(classes) < 2:
-        raise ExampleError(f"{folder} needs at least 2 class folders and has {len(classes)}: {LAYOUT}")
-    return classes
-
-
-def _list_images(folder: Path) -> list[str]:
-    paths = []
-    for parent, children, names in os.walk(folder):
-        children[:] = [name for name in children if not _is_hidden(name)]
-        paths += [os.path.join(parent, name) for name in names if not _is_hidden(name)]
-    images = sorted(filter(_is_image, paths))
-    if not images:
-        raise ExampleError(f"{folder} holds no images ({' '.join(EXTENSIONS)})")
-    if others := [path for path in paths if not _is_image(path)]:
-        print(f"Skipping {len(others)} file(s) with no image extension, such as {others[0]}", file=sys.stderr)
-    return images
-
-
-def _take(by_class: Sequence[Sequence[T]], size: int | None, split: str) -> tuple[list[T], np.ndarray]:
-    turns = itertools.zip_longest(*by_class)
-    labelled = [(item, label) for turn in turns for label, item in enumerate(turn) if item is not None]
-    if size is not None and not 0 < size <= len(labelled):
-        raise ExampleError(f"--{split}-size is {size}, but the data has {len(labelled)} {split} images")
-    items, labels = zip(*labelled[:size], strict=True)
-    return list(items), np.array(labels, dtype=np.int64)
-
-
-def _read_image(path: str) -> np.ndarray:
-    """Return the image as a viewer shows it: upright, on white, and scaled and cropped to the middle square."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode == "F":
-            raise ValueError("floating-point pixels have no fixed range")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return np.asarray(ImageOps.fit(image.convert("RGB"), (SIZE, SIZE)))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ExampleError(f"cannot read {path}: {error}") from error
 
 
 def crop_and_flip(images: Tensor, padding: int, generator: torch.Generator) -> Tensor:

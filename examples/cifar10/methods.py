@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import sdc_fast
-from examples.cifar10 import rivals
+from examples.cifar10 import ExampleError, rivals
 from examples.cifar10.model import Block, ResNet
 from examples.cifar10.settings import Recipe, Variant, milestones
 
@@ -20,6 +20,16 @@ CONVERTED = ("sdc", "combined")  # The methods that use the package's layers.
 def layer_rate(recipe: Recipe, variant: Variant) -> float:
     """The final rate of each regulariser: two together get half each."""
     return recipe.rate / 2 if variant.method == "combined" else recipe.rate
+
+
+def check_backend(backend: str, per: str, device: torch.device) -> None:
+    """Raise, before any work is done, if a named backend cannot run layers like the network's."""
+    if backend != "auto":
+        layer = sdc_fast.SDConv2d(16, 16, 3, padding=1, bias=False, device=device, per=per, backend=backend)
+        try:
+            layer(torch.zeros(2, 16, 8, 8, device=device))
+        except RuntimeError as error:
+            raise ExampleError(f"{error}; choose another --backend") from error
 
 
 def build(recipe: Recipe, variant: Variant, classes: int, backend: str, device: torch.device) -> ResNet:

@@ -1,35 +1,36 @@
-"""Plots a study: a row for each table, with our accuracies on the left and the paper's on their own scale."""
+"""Plots a study: each variant's accuracy and its gain over no regulariser, as it is and after `update_bn`."""
 
-import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from examples.cifar10.markdown import accuracies, runs_of, tables_of
 from examples.cifar10.settings import VARIANTS
 from examples.cifar10.store import Record
+from examples.cifar10.summary import accuracies, estimate, gains, runs_of, variants_of
+
+# Each score's label, marker, colour and distance from the middle of its row.
+STYLES = {"test": ("As it is", "o", "C0", -0.15), "recalibrated": ("After update_bn", "s", "C1", 0.15)}
 
 
 def plot(study: Record, path: Path) -> None:
-    tables = tables_of(study)
-    heights = [len(names) for _, names in tables]
-    figure = Figure(figsize=(11, 0.8 + 0.3 * sum(heights) + 0.5 * len(tables)), layout="constrained")
-    grid = figure.subplots(len(tables), 2, sharex="col", squeeze=False, height_ratios=heights, width_ratios=[3, 2])
-    for (table, names), (ours, papers) in zip(tables, grid, strict=True):
-        for row, name in enumerate(names):
-            values = [100 * value for value in accuracies(runs_of(study, name))]
-            if values:
-                deviation = statistics.stdev(values) if len(values) > 1 else None
-                ours.errorbar(statistics.fmean(values), row, xerr=deviation, fmt="o", color="C0", capsize=3)
-                ours.plot(values, [row] * len(values), "|", color="black")
-            if name in table.accuracy:
-                papers.plot(100 * table.accuracy[name], row, "D", color="C1")
-        ours.set_title(table.title, loc="left", fontsize="medium")
-        ours.set_yticks(range(len(names)), [VARIANTS[name].title for name in names])
-        papers.set_yticks([])
-        for axes in (ours, papers):
-            axes.set_ylim(len(names) - 0.5, -0.5)
-            axes.grid(axis="x", alpha=0.3)
-    grid[-1, 0].set_xlabel(f"Test % in '{study['name']}': mean, deviation, each seed")
-    grid[-1, 1].set_xlabel("Test % in the paper, by its full protocol")
+    names = variants_of(study)
+    figure = Figure(figsize=(11, 1.3 + 0.5 * len(names)), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    legend = {}
+    for row, name in enumerate(names):
+        for score, (label, marker, colour, shift) in STYLES.items():
+            for axes, values in (left, accuracies(runs_of(study, name), score)), (right, gains(study, name, score)):
+                if values:
+                    mean, error = estimate(values)
+                    axes.plot(values, [row + shift] * len(values), "|", color=colour, alpha=0.5)
+                    legend[label] = axes.errorbar(mean, row + shift, xerr=error, fmt=marker, color=colour, capsize=3)
+    left.set_yticks(range(len(names)), [VARIANTS[name].title for name in names])
+    left.set_ylim(len(names) - 0.5, -0.5)
+    left.set_xlabel("Test accuracy, %")
+    right.set_xlabel("Gain over no regulariser, points")
+    right.axvline(0, color="black", linewidth=0.8)
+    for axes in left, right:
+        axes.grid(axis="x", alpha=0.3)
+    title = "Mean ± standard error; a tick for each seed"
+    figure.legend(legend.values(), legend, loc="outside upper right", ncols=2, title=title, frameon=False)
     figure.savefig(path, dpi=90)

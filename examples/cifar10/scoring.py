@@ -1,6 +1,7 @@
 """Scores a trained network, as it is and after BatchNorm's statistics have been measured again."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
+from examples.cifar10 import ExampleError
 from examples.cifar10.data import Split, shuffled, standardise
 
 EVALUATION_BATCH = 100
@@ -20,7 +22,10 @@ def evaluate(
 ) -> dict[str, float]:
     logits = torch.cat([predict(prepare(images)) for images in split.images.split(EVALUATION_BATCH)])
     correct = int((logits.argmax(1) == split.labels).sum())
-    return {"accuracy": correct / len(logits), "loss": round(F.cross_entropy(logits, split.labels).item(), 5)}
+    loss = F.cross_entropy(logits, split.labels).item()
+    if not math.isfinite(loss):
+        raise ExampleError(f"the network has diverged: its loss in evaluation is {loss}")
+    return {"accuracy": correct / len(logits), "loss": round(loss, 5)}
 
 
 class _OnlyBatchNormTrains(nn.Sequential):

@@ -13,6 +13,15 @@ SCHEDULES = ("linear", "piecewise", "exponential", "constant", "cooled")
 PERS = ("filter", "sample", "connection")
 BLOCK_SIZES = (7, 5, 3)
 LEARNING_RATES = {"sgd": 0.1, "adam": 1e-3}
+PLANS = ("none", "constant", "ramped")  # What examples/finetune.py compares.
+DRAWS = 8
+EVALUATIONS = {  # What the activation command compares.
+    "plain": "Plain (Eq. 3)",
+    "exact": "`exact` (Eq. 1)",
+    "moments": "`moments`",
+    "sampled": f"Mean of {DRAWS} draws",
+    "recalibrated": "Plain, after `update_bn`",
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from examples.cifar10 import ExampleError
+from examples.cifar10 import ExampleError, schema
 
 FORMAT = 2
 SETTINGS = "settings.json"
@@ -39,59 +40,98 @@ def write_record(path: Path, record: Record) -> None:
     write_atomically(path, ("{\n" + ",\n".join(fields) + "\n}\n").encode())
 
 
-def read_record(path: Path) -> Record:
-    return _read(path, json.loads)
-
-
 def write_checkpoint(path: Path, state: Record) -> None:
     buffer = io.BytesIO()
     torch.save({"format": FORMAT, **state}, buffer)
     write_atomically(path, buffer.getvalue())
 
 
-def read_checkpoint(path: Path) -> Record:
-    return _read(path, lambda content: torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+def read_published(path: Path) -> Record:
+    """Return a study that is in one file: its ``name``, ``settings`` and ``runs``."""
+    return _read(path, schema.check_published)
 
 
-def _read(path: Path, parse: Callable[[bytes], Any]) -> Record:
+def _read(path: Path, check: Callable[[Record], None]) -> Record:
+    """Return the file's content in today's format, or raise an error that says what is wrong with it."""
     content = path.read_bytes()
     try:
-        record = parse(content)
-        version = record.pop("format")
+        record = _parse_checkpoint(content) if path.suffix == ".pt" else _parse_json(content)
+        schema.check(record, {}, "the content")
+        schema.check(record, {"format": schema.COUNT})
+        if (version := record.pop("format")) == 1:
+            _upgrade(record.get("settings", record))
+        if version <= FORMAT:
+            check(record)
+            return record
+    except ExampleError as error:
+        raise damaged(path, error) from error
+    raise ExampleError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade sdc_fast")
+
+
+def damaged(path: Path, fault: object) -> ExampleError:
+    return ExampleError(f"{path} is damaged ({fault}): mend it or move it away")
+
+
+def _parse_json(content: bytes) -> Any:
+    try:
+        return json.loads(content)  # Given bytes, it takes UTF-8 and UTF-16, with or without a byte-order mark.
+    except ValueError as error:
+        raise ExampleError(f"it is not JSON: {error}") from error
+
+
+def _parse_checkpoint(content: bytes) -> Any:
+    try:
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except (ValueError, RuntimeError, EOFError, LookupError, TypeError, AttributeError, pickle.PickleError) as error:
-        raise ExampleError(f"{path} is damaged or was not written by this example; move it away") from error
-    if version == 1:
-        _upgrade(record.get("settings", record))
-    elif version != FORMAT:
-        raise ExampleError(f"{path} has format {version}, and this release reads format {FORMAT}; upgrade sdc_fast")
-    return record
+        raise ExampleError("torch cannot load it") from error
 
 
-def _upgrade(settings: Record) -> None:
+def _upgrade(settings: Any) -> None:
     """Add the two settings that were constants in format 1."""
-    if settings.get("experiment") == "cifar10":
-        settings["recipe"].update(decay_at=[40, 60, 80], padding=4)
+    match settings:
+        case {"experiment": "cifar10", "recipe": dict(recipe)}:
+            recipe.update(decay_at=[40, 60, 80], padding=4)
 
 
 class Study:
-    """Holds ``settings.json`` and, for each run, ``<run>.json`` once it has finished and ``<run>.pt``."""
+    """Holds ``settings.json`` and, for each run, ``<run>.json`` once it has finished and ``<run>.pt``.
 
-    def __init__(self, folder: Path) -> None:
+    The settings are written with the first file of a run. A command that fails before then leaves the folder free.
+    """
+
+    def __init__(self, folder: Path, settings: Record) -> None:
+        self.folder, self.settings = folder, settings
+
+    @classmethod
+    def open(cls, folder: Path) -> "Study":
         if not (folder / SETTINGS).is_file():
             raise ExampleError(f"{folder} holds no runs: it has no {SETTINGS}")
-        self.folder = folder
-        self.settings = read_record(folder / SETTINGS)
+        return cls(folder, _read(folder / SETTINGS, schema.check_settings))
 
     @classmethod
     def join(cls, folder: Path, settings: Record) -> "Study":
         """Start a study in ``folder``, or join the one there if its settings are the same."""
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "settings.lock"):
-            if not (folder / SETTINGS).exists():
-                write_record(folder / SETTINGS, settings)
-        study = cls(folder)
-        study.require(settings, f"{folder} holds runs with other settings", "choose another folder with --out")
+        study = cls(folder, settings)
+        study._is_started()
         return study
+
+    def _is_started(self) -> bool:
+        """Return whether the folder has settings that runs were saved under, and raise unless they are ours."""
+        if not ((self._files(".pt") or self._files(".json")) and (self.folder / SETTINGS).exists()):
+            return False
+        fault = f"{self.folder} holds runs with other settings"
+        Study.open(self.folder).require(self.settings, fault, "choose another folder with --out")
+        return True
+
+    def _save(self, write: Callable[[Path, Record], None], path: Path, record: Record) -> None:
+        with FileLock(self.folder / "settings.lock"):
+            if not self._is_started():
+                write_record(self.folder / SETTINGS, self.settings)
+            write(path, {**record, "settings": self.settings})
+
+    def _files(self, suffix: str) -> list[Path]:
+        return sorted(self.folder.glob(f"[!.]*-seed*{suffix}"))
 
     def require(self, settings: Record, fault: str, remedy: str) -> None:
         if differences := list(_differences(self.settings, settings)):
@@ -119,25 +159,38 @@ class Study:
 
     def result(self, variant: str, seed: int) -> Record | None:
         path = self.result_path(variant, seed)
-        return self._own(path, read_record(path)) if path.exists() else None
+        return self._read_result(path) if path.exists() else None
 
     def save_result(self, result: Record) -> None:
-        write_record(self.result_path(result["variant"], result["seed"]), {**result, "settings": self.settings})
+        self._save(write_record, self.result_path(result["variant"], result["seed"]), result)
 
     def checkpoint(self, variant: str, seed: int) -> Record | None:
         path = self.checkpoint_path(variant, seed)
-        return self._own(path, read_checkpoint(path)) if path.exists() else None
+        return self._read_own(path, schema.CHECKPOINT) if path.exists() else None
 
     def save_checkpoint(self, variant: str, seed: int, state: Record) -> None:
-        write_checkpoint(self.checkpoint_path(variant, seed), {**state, "settings": self.settings})
+        self._save(write_checkpoint, self.checkpoint_path(variant, seed), state)
 
     def results(self) -> list[Record]:
         """Return each finished run once, whatever copies of its file lie in the folder."""
-        found = ((path, self._own(path, read_record(path))) for path in sorted(self.folder.glob("[!.]*-seed*.json")))
+        found = ((path, self._read_result(path)) for path in self._files(".json"))
         return [result for path, result in found if path == self.result_path(result["variant"], result["seed"])]
 
-    def _own(self, path: Path, record: Record) -> Record:
-        self.require(record.pop("settings", {}), f"{path} was made with other settings", "move it away")
+    def _read_result(self, path: Path) -> Record:
+        result = self._read_own(path, schema.RESULT[self.settings["experiment"]])
+        home = self.result_path(result["variant"], result["seed"])
+        is_spare_copy = home.exists() and not re.fullmatch(r"[a-z0-9-]+-seed\d+", path.stem)
+        if path != home and not is_spare_copy:
+            raise damaged(path, f"its variant and seed are those of {home.name}")
+        return result
+
+    def _read_own(self, path: Path, content: schema.Schema) -> Record:
+        record = _read(path, lambda record: schema.check(record, {"settings": {}}))
+        self.require(record.pop("settings"), f"{path} was made with other settings", "move it away")
+        try:
+            schema.check(record, content)
+        except ExampleError as error:
+            raise damaged(path, error) from error
         return record
 
 
@@ -147,4 +200,5 @@ def _differences(old: Record, new: Record, prefix: str = "") -> Iterator[str]:
         if isinstance(before, dict) and isinstance(after, dict):
             yield from _differences(before, after, f"{prefix}{key} ")
         elif before != after:
-            yield f"{prefix}{key} is {before} in the folder and {after} here"
+            shown = (repr(side[key]) if key in side else "missing" for side in (old, new))
+            yield f"{prefix}{key} is " + "{} in the folder and {} here".format(*shown)

@@ -1,31 +1,35 @@
-"""Writes a study's report into its folder, and publishes studies to results/ and docs/paper.md."""
+"""Reports studies, and publishes them to results/ and docs/paper.md."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
-from examples.cifar10 import ExampleError, markdown
+from benchmarks.report.markdown import refreshed
+from examples.cifar10 import ExampleError, summary
 from examples.cifar10.plots import plot
-from examples.cifar10.store import Record, Study, read_record, write_atomically, write_record
+from examples.cifar10.store import Record, Study, read_published, write_atomically, write_record
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[2] / "docs" / "paper.md"
 UNMEASURED = "No result has been published."
 
 
-def report(folders: Sequence[Study], publish: bool) -> None:
-    studies = [_collect(folder) for folder in folders]
-    for folder, study in zip(folders, studies, strict=True):
+def report(paths: Sequence[Path], publish: bool) -> None:
+    """Print the tables of folders of runs and of published files. A folder also gets tables.md and tables.png."""
+    studies = [read_published(path) if path.is_file() else _collect(Study.open(path)) for path in paths]
+    for path, study in zip(paths, studies, strict=True):
         if _is_finetune(study):
-            text = markdown.finetune_table(study)
+            text = summary.finetune_table(study)
         else:
-            text = f"{markdown.paper_tables(study)}\n\n{markdown.activation_table(study)}".strip()
-            plot(study, folder.folder / "tables.png")
-        write_atomically(folder.folder / "tables.md", f"{text}\n".encode())
+            text = f"{summary.method_tables(study)}\n\n{summary.activation_tables(study)}".strip()
         print(f"## {study['name']}\n\n{text}\n")
+        if path.is_dir():
+            write_atomically(path / "tables.md", f"{text}\n".encode())
+            if not _is_finetune(study):
+                plot(study, path / "tables.png")
     for group in _by_backend(studies):
-        print(f"## Backends\n\n{markdown.backend_table(group)}\n")
+        print(f"## Backends\n\n{summary.backend_table(group)}\n")
     if publish:
         _publish(studies)
 
@@ -40,39 +44,35 @@ def _publish(studies: Sequence[Record]) -> None:
     RESULTS.mkdir(exist_ok=True)
     for study in studies:
         path = RESULTS / f"{study['name']}.json"
-        if path.exists() and read_record(path)["settings"] != study["settings"]:
+        if path.exists() and read_published(path)["settings"] != study["settings"]:
             raise ExampleError(f"{path} holds a study with other settings: rename the folder, or delete that file")
         write_record(path, study)
     everything = published()
     for study in _tabled(everything):
         plot(study, RESULTS / f"{study['name']}.png")
-    write_atomically(PAGE, rewrite(PAGE.read_text(encoding="utf-8"), everything).encode())
+    write_atomically(PAGE, page(everything).encode())
 
 
 def published() -> list[Record]:
-    return [read_record(path) for path in sorted(RESULTS.glob("*.json"))]
+    return [read_published(path) for path in sorted(RESULTS.glob("[!.]*.json"))]
 
 
-def rewrite(page: str, studies: Sequence[Record]) -> str:
-    """Return the page with the text between each ``<!-- begin NAME -->`` and ``<!-- end NAME -->`` made anew."""
-    link = "../examples/cifar10/results/{}".format
+def page(studies: Sequence[Record]) -> str:
+    """Return the text of docs/paper.md, with its tables made from these studies."""
     regions = {
         "tables": [
-            f"### {study['name']}\n\n{markdown.paper_tables(study)}\n\n"
-            f"![Test accuracy by method]({link(study['name'])}.png)"
+            f"### {study['name']}\n\n{summary.method_tables(study)}\n\n"
+            f"![Test accuracy and gain by method](../examples/cifar10/results/{quote(study['name'])}.png)"
             for study in _tabled(studies)
         ],
-        "backends": [markdown.backend_table(group) for group in _by_backend(studies)],
-        "activation": [markdown.activation_table(study) for study in studies],
-        "finetune": [markdown.finetune_table(study) for study in studies if _is_finetune(study)],
+        "backends": [summary.backend_table(group) for group in _by_backend(studies)],
+        "activation": [summary.activation_tables(study) for study in studies if not _is_finetune(study)],
+        "finetune": [summary.finetune_table(study) for study in studies if _is_finetune(study)],
     }
-    for name, parts in regions.items():
-        match = re.search(f"<!-- begin {name} -->(.*?)<!-- end {name} -->", page, re.DOTALL)
-        if not match:
-            raise ExampleError(f"{PAGE} lacks the marks <!-- begin {name} --> and <!-- end {name} -->")
-        text = "\n\n".join(filter(None, parts)) or UNMEASURED
-        page = f"{page[: match.start(1)]}\n\n{text}\n\n{page[match.end(1) :]}"
-    return page
+    try:
+        return refreshed(PAGE, lambda name: "\n{}\n".format("\n\n".join(filter(None, regions[name])) or UNMEASURED))
+    except ValueError as error:
+        raise ExampleError(error) from error
 
 
 def _is_finetune(study: Record) -> bool:
@@ -80,7 +80,7 @@ def _is_finetune(study: Record) -> bool:
 
 
 def _tabled(studies: Sequence[Record]) -> list[Record]:
-    """The studies that get Tables 1 to 4: all but those of one variant that only serve to compare backends."""
+    """The studies that get tables of methods: all but those of one variant that only serve to compare backends."""
     compared = [study for group in _by_backend(studies) for study in group]
     return [
         study

@@ -5,6 +5,7 @@ Every epoch reseeds from the run's seed and its own number, so a checkpoint need
 
 import contextlib
 import dataclasses
+import functools
 import math
 import platform
 import time
@@ -14,15 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from tqdm import tqdm
 
 from examples.cifar10 import ExampleError, methods
-from examples.cifar10.data import Data, Split, shuffled, standardise
+from examples.cifar10.data import Data, Split, shuffled
 from examples.cifar10.scoring import evaluate, recalibrate
 from examples.cifar10.settings import Recipe, Variant, milestones
-from examples.cifar10.store import Record, Study
+from examples.cifar10.step import GraphedStep, Step, eager_step
+from examples.cifar10.store import Record, Study, damaged
 
 TEST_INTERVAL = 50  # Epochs between tests. The result is always the last epoch's.
 FIRST_LOSSES = 10
@@ -58,14 +59,14 @@ def machine(device: torch.device) -> Record:
     return {"device": name, "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
 
 
-def train_if_needed(study: Study, variant: Variant, seed: int, data: Data) -> None:
+def train_if_needed(study: Study, variant: Variant, seed: int, data: Data, graph: bool) -> None:
     """Train or resume the run, unless it is finished or another process has it."""
     with study.claim(variant.name, seed) if rank() == 0 else contextlib.nullcontext(False) as claimed:
         decision = [claimed]
         if dist.is_initialized():
             dist.broadcast_object_list(decision)
         if decision[0]:
-            Run(study, variant, seed, data).finish()
+            Run(study, variant, seed, data).finish(graph)
 
 
 class Run:
@@ -94,10 +95,18 @@ class Run:
         if saved := study.checkpoint(variant.name, seed):
             self.log = saved["log"]
             for name, part in self.parts.items():
-                part.load_state_dict(saved[name])
+                try:
+                    part.load_state_dict(saved[name])
+                except (LookupError, RuntimeError, TypeError, ValueError) as error:
+                    fault = f"{name} is missing or is not this run's"
+                    raise damaged(study.checkpoint_path(variant.name, seed), fault) from error
+        self.graphed: Step | None = None
 
-    def finish(self) -> None:
+    def finish(self, graph: bool) -> None:
+        """Train the remaining epochs, with the step as a CUDA graph if ``graph``, and save the result."""
         done, epochs = len(self.log["epoch_losses"]), self.recipe.epochs
+        if graph and done < epochs:
+            self.graphed = GraphedStep(self.model, Split(*(x[: self.recipe.batch_size] for x in self.data.train)))
         total, initial = epochs * self.epoch_steps, done * self.epoch_steps
         with tqdm(desc=self.name, total=total, initial=initial, unit="step", disable=rank() > 0, mininterval=1) as bar:
             for epoch in range(done + 1, epochs + 1):
@@ -113,27 +122,24 @@ class Run:
         torch.manual_seed(seeds[rank()])
         # DDP regroups its sums after its first step. A new one each epoch rounds the same with and without a restart.
         model = nn.parallel.DistributedDataParallel(self.model) if dist.is_initialized() else self.model
-        model.train()
+        step = self.graphed or functools.partial(eager_step, model.train())
         share = slice(rank(), None, processes())
         losses = torch.empty(self.epoch_steps, device=self.device)
         padding = self.recipe.padding if self.recipe.augment else None
         batches = shuffled(self.data.train, self.recipe.batch_size, data_seed, padding)
-        for step, (images, labels) in enumerate(batches):
-            loss = F.cross_entropy(model(standardise(images[share])), labels[share])
-            self.optimizer.zero_grad()
-            loss.backward()
+        for index, (images, labels) in enumerate(batches):
+            losses[index] = step(Split(images[share], labels[share]))
             self.optimizer.step()
             self.decay.step()
             self.rates.step()
-            losses[step] = loss.detach()
-            if step % DISPLAY_INTERVAL == 0:
-                bar.set_postfix(epoch=epoch, loss=f"{loss.item():.3f}", refresh=False)
+            if index % DISPLAY_INTERVAL == 0:
+                bar.set_postfix(epoch=epoch, loss=f"{losses[index].item():.3f}", refresh=False)
             bar.update()
         if dist.is_initialized():
             dist.all_reduce(losses.div_(processes()))
         mean = losses.mean().item()
         if not math.isfinite(mean):
-            raise ExampleError(f"{self.name} diverged in epoch {epoch}: try a lower --learning-rate")
+            raise ExampleError(f"{self.name} diverged in epoch {epoch}: try a lower --learning-rate, and a new --out")
         self.log["first_losses"] = (self.log["first_losses"] + [round(x, 7) for x in losses.tolist()])[:FIRST_LOSSES]
         self.log["epoch_losses"].append(round(mean, 5))
         self.log["seconds"] = round(self.log["seconds"] + time.perf_counter() - start, 2)

@@ -1,25 +1,14 @@
-import numpy as np
+"""Imports only what tests ask for, so that the GPU tests run on a machine with no torchvision or Pillow."""
+
+import shutil
+
 import pytest
-from PIL import Image
-
-from examples.cifar10.__main__ import main
-
-
-def write_images(folder):
-    """Two classes that are easy to learn: noise on horizontal or vertical stripes."""
-    random = np.random.default_rng(0)
-    stripes = np.broadcast_to(np.arange(32)[:, None, None] // 2 % 2 * 160, (32, 32, 3))
-    for split, count in {"train": 12, "test": 4}.items():
-        for name, pattern in {"across": stripes, "down": stripes.transpose(1, 0, 2)}.items():
-            (folder / split / name).mkdir(parents=True)
-            for index in range(count):
-                pixels = pattern + random.integers(90, size=pattern.shape)
-                Image.fromarray(pixels.astype(np.uint8)).save(folder / split / name / f"{index:02}.png")
-    return folder
 
 
 @pytest.fixture
 def images(tmp_path):
+    from tests.examples.released.make import write_images
+
     return write_images(tmp_path / "images")
 
 
@@ -32,9 +21,20 @@ def tiny(images):
 @pytest.fixture
 def command(tiny, tmp_path):
     """Run `train` or `sweep` at a tiny size, and return the folder of results."""
+    from examples.cifar10.__main__ import main
 
     def run(name, *options, out="study"):
         main([name, *tiny, f"--out={tmp_path / out}", *options])
         return tmp_path / out
 
     return run
+
+
+@pytest.fixture
+def page(tmp_path, monkeypatch):
+    """A copy of docs/paper.md, to which `--publish` goes, with an empty folder of results."""
+    from examples.cifar10 import tables
+
+    monkeypatch.setattr(tables, "PAGE", shutil.copy(tables.PAGE, tmp_path / "paper.md"))
+    monkeypatch.setattr(tables, "RESULTS", tmp_path / "results")
+    return tables.PAGE

@@ -5,7 +5,7 @@ from timm.models.resnet import BasicBlock, ResNet
 
 import sdc_fast
 from examples import finetune
-from examples.cifar10 import data
+from examples.cifar10 import data, datasets
 from examples.cifar10.store import Study
 
 
@@ -30,13 +30,13 @@ def test_plans_choose_their_layers_and_rates(plan, rates):
 
 def test_the_comparison_scores_each_plan_before_and_after_recalibration(options, tmp_path):
     finetune.main([*options, "--compare=1"])
-    results = Study(tmp_path).results()
+    results = Study.open(tmp_path).results()
     assert [result["variant"] for result in results] == ["constant", "none", "ramped"]
     assert len({result[key]["loss"] for result in results for key in ("test", "recalibrated")}) == 6
 
 
 def test_the_tuned_model_is_plain_and_has_the_statistics_of_evaluation(options, images):
-    loaded = data.load(images, None, None, torch.device("cpu"))
+    loaded = datasets.load(images, None, None, torch.device("cpu"))
     model, _ = finetune.finetune("constant", 0, 0.5, 1, loaded)
     assert not any(isinstance(layer, sdc_fast.SDConv2d) or layer.training for layer in model.modules())
     variance = model.layer1[0].bn1.running_var.clone()
@@ -47,8 +47,8 @@ def test_the_tuned_model_is_plain_and_has_the_statistics_of_evaluation(options, 
 @pytest.mark.exhaustive
 def test_the_exported_model_has_the_recorded_loss(options, images, tmp_path):
     finetune.main(options)
-    test = data.load(images, None, None, torch.device("cpu")).test
+    test = datasets.load(images, None, None, torch.device("cpu")).test
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     (logits,) = session.run(None, {session.get_inputs()[0].name: finetune.prepare(test.images).contiguous().numpy()})
     loss = torch.nn.functional.cross_entropy(torch.from_numpy(logits), test.labels)
-    assert loss.item() == pytest.approx(Study(tmp_path).results()[0]["recalibrated"]["loss"], abs=1e-4)
+    assert loss.item() == pytest.approx(Study.open(tmp_path).results()[0]["recalibrated"]["loss"], abs=1e-4)

@@ -2,9 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import drop_block2d
 
 import sdc_fast
-from examples.cifar10 import activation, methods, rivals
+from examples.cifar10 import activation, methods, rivals, scoring
+from examples.cifar10.data import Split
 from examples.cifar10.settings import METHODS, VARIANTS, Recipe, Variant
 
 TINY = Recipe(depth=8, width=2, rate=0.5)
@@ -91,6 +93,52 @@ def test_only_dropfilterplus_draws_for_each_position(make, varies):
     inside = layer(torch.ones(2, 4, 6, 6))[..., 1:-1, 1:-1]
     torch.testing.assert_close(inside[0], inside[1])
     assert (inside.std() > 1e-3) == varies
+
+
+@pytest.mark.parametrize(("drop", "whole_maps"), [(rivals.dropout, False), (rivals.spatial_dropout, True)])
+def test_dropout_zeroes_its_share_and_scales_the_rest(drop, whole_maps):
+    torch.manual_seed(0)
+    y = drop(torch.ones(100, 50, 3, 3), torch.tensor(0.2))
+    assert y.unique().tolist() == [0, 1.25]
+    assert (y == 0).float().mean().item() == pytest.approx(0.2, abs=0.02)
+    assert torch.equal(y, y[..., :1, :1].expand_as(y)) == whole_maps
+
+
+@pytest.mark.parametrize("side", [8, 16])
+@pytest.mark.parametrize("block_size", [3, 5, 7])
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_dropblock_is_torchvisions_on_the_same_random_numbers(monkeypatch, side, block_size, rate):
+    def bernoulli_(noise, p):
+        return noise.copy_(torch.rand(noise.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2) < p)
+
+    monkeypatch.setattr(torch.Tensor, "bernoulli_", bernoulli_)
+    x = torch.rand(4, 5, side, side, generator=torch.manual_seed(0))
+    torch.manual_seed(1)
+    expected = drop_block2d(x, rate, block_size)
+    torch.manual_seed(1)
+    torch.testing.assert_close(rivals.drop_block(x, torch.tensor(rate), block_size), expected)
+
+
+def test_the_unscaled_form_draws_the_packages_radii():
+    torch.manual_seed(0)
+    layer, x = rivals.Literal(nn.Conv2d(2, 200, 3, bias=False), "filter", "auto"), torch.randn(1, 2, 3, 3)
+    layer.current_rate = torch.tensor(0.4)
+    torch.manual_seed(1)
+    expected = sdc_fast.reference.conv2d(x, layer.weight, sdc_fast.sample_radius((200,), 3, 0.4), padding=1)
+    torch.manual_seed(1)
+    torch.testing.assert_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_recalibration_measures_the_network_that_is_evaluated(method):
+    variant = Variant(method, schedule="constant")
+    model = build(variant)
+    methods.Rates(model, TINY, variant, steps=1)
+    train = Split(torch.randint(256, (9, 32, 32, 3), dtype=torch.uint8), torch.zeros(9))
+    first, second = (scoring.recalibrate(model, train, 4).activation[0].running_var.clone() for _ in range(2))
+    assert torch.equal(first, second)
+    assert model.activation[0].num_batches_tracked == 2  # Not the short batch.
+    assert not any(module.training for module in model.modules())
 
 
 def test_cutout_zeroes_a_square_of_each_image():

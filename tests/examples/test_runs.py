@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +8,9 @@ import pytest
 import torch
 from filelock import FileLock
 
-from examples.cifar10 import store, train
+from examples.cifar10 import data, datasets, methods, scoring, store, train
 from examples.cifar10.__main__ import main
+from examples.cifar10.model import ResNet
 from examples.cifar10.store import Study
 
 RUN = "sdc-linear-filter-seed0"
@@ -18,7 +18,7 @@ RUN = "sdc-linear-filter-seed0"
 
 def outcome(folder):
     """A folder's one result, less its times, and that run's weights."""
-    study = Study(folder)
+    study = Study.open(folder)
     (result,) = study.results()
     assert result.pop("seconds") >= 0 <= result.pop("cpu_seconds")
     return result, {key: value.tolist() for key, value in study.checkpoint(result["variant"], 0)["model"].items()}
@@ -30,7 +30,9 @@ def test_a_run_learns_and_records_it(command):
     assert result["test"]["accuracy"] == result["train"]["accuracy"] == 1
     assert result["epoch_losses"][0] == pytest.approx(sum(result["first_losses"][:2]) / 2, abs=1e-5)
     assert (len(result["first_losses"]), len(result["epoch_losses"])) == (10, 20)
-    assert Study(folder).checkpoint("sdc-linear-filter", 0)["optimizer"]["param_groups"][0]["lr"] == pytest.approx(1e-4)
+    assert Study.open(folder).checkpoint("sdc-linear-filter", 0)["optimizer"]["param_groups"][0]["lr"] == pytest.approx(
+        1e-4
+    )
 
 
 @pytest.mark.parametrize("method", ["sdc", "literal"])
@@ -41,9 +43,36 @@ def test_our_kernels_give_the_masked_losses(command, method):
 
 
 @pytest.mark.parametrize("method", ["sdc", "literal"])
-def test_the_backend_reaches_the_layers(command, method):
+def test_the_backend_reaches_the_layers(command, monkeypatch, method):
+    monkeypatch.setattr(methods, "check_backend", lambda *arguments: None)
     with pytest.raises(RuntimeError, match="cuda"):
         command("train", f"--method={method}", "--backend=cuda")
+
+
+def test_the_cooled_recipe_leaves_the_papers_in_the_last_twentieth(command):
+    options = "--epochs=20", "--batch-size=24"
+    linear, cooled = (outcome(command("train", *options, f"--schedule={s}", out=s))[0] for s in ("linear", "cooled"))
+    assert linear["epoch_losses"][:19] == cooled["epoch_losses"][:19]
+    assert linear["epoch_losses"][19] != cooled["epoch_losses"][19]
+
+
+def test_a_run_is_scored_after_update_bn_and_stored_as_it_was(command, images):
+    folder = command("train", "--method=spatial")
+    result, _ = outcome(folder)
+    loaded = datasets.load(images, None, None, torch.device("cpu"))
+    plain = ResNet(8, 2, 2).eval()
+    plain.load_state_dict(Study.open(folder).checkpoint("spatial-linear", 0)["model"])
+    assert scoring.evaluate(plain, loaded.test)["loss"] == pytest.approx(result["test"]["loss"], abs=2e-5)
+    torch.optim.swa_utils.update_bn((data.standardise(x) for x, _ in data.shuffled(loaded.train, 12, 0)), plain)
+    assert scoring.evaluate(plain, loaded.test)["loss"] == pytest.approx(result["recalibrated"]["loss"], abs=2e-5)
+    assert result["recalibrated"]["loss"] != pytest.approx(result["test"]["loss"], abs=1e-3)
+
+
+def test_the_learning_rate_falls_where_it_is_told_to(command):
+    folder = command("train", "--decay-at", "25", "75")
+    state = Study.open(folder).checkpoint("sdc-linear-filter", 0)
+    assert list(state["decay"]["milestones"]) == [1, 3]
+    assert state["optimizer"]["param_groups"][0]["lr"] == pytest.approx(1e-3)
 
 
 @pytest.mark.parametrize("options", [["--method=combined"], ["--method=literal", "--optimizer=adam"]])
@@ -72,84 +101,18 @@ def test_a_sweep_skips_finished_runs_and_those_of_another_process(command, capsy
     finished = (folder / "none-seed0.json").stat().st_mtime_ns
     with FileLock(folder / "cutout-seed0.lock"):
         command("sweep", "--variants", "none", "cut*", "--seeds=2")
-    results = Study(folder).results()
+    results = Study.open(folder).results()
     assert [(result["variant"], result["seed"]) for result in results] == [("cutout", 1), ("none", 0), ("none", 1)]
     assert results[1]["first_losses"] != results[2]["first_losses"]
     assert (folder / "none-seed0.json").stat().st_mtime_ns == finished
     assert "cutout-seed0: running in another process" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("option", "message"),
-    [
-        ("--epochs=3", "recipe epochs is 2 in the folder and 3 here"),
-        ("--no-augment", "recipe augment is True"),
-        ("--optimizer=adam", "learning_rate is 0.1 in the folder and 0.001 here"),
-        ("--backend=masked", "backend is auto"),
-    ],
-)
-def test_a_folder_refuses_other_settings(command, option, message):
-    command("train")
-    with pytest.raises(SystemExit, match=f"{message}.*--out"):
-        command("train", "--seed=1", option)
-
-
-def test_a_folder_refuses_other_pixels(command, images):
-    command("train")
-    shutil.copy(images / "test/down/00.png", images / "test/down/01.png")
-    with pytest.raises(SystemExit, match="data sha256"):
-        command("train")
-
-
-@pytest.mark.parametrize("suffix", [".json", ".pt"])
-def test_a_file_from_another_study_is_refused(command, suffix):
-    folder = command("train", "--method=none")
-    shutil.copy(command("train", "--rate=0.2", out="other") / f"{RUN}{suffix}", folder)
-    with pytest.raises(SystemExit, match=f"{RUN}{suffix} was made with other settings"):
-        command("train")
-
-
-@pytest.mark.parametrize(
-    ("suffix", "content", "message"),
-    [
-        (".pt", "", "is damaged"),
-        (".pt", "PK\3\4", "is damaged"),
-        (".pt", "text", "is damaged"),
-        (".json", "[]", "is damaged"),
-        (".json", '{"format": 3}', "has format 3"),
-    ],
-)
-def test_an_unreadable_file_is_named_and_kept(command, suffix, content, message):
-    path = command("train", "--method=none") / f"{RUN}{suffix}"
-    path.write_text(content)
-    with pytest.raises(SystemExit, match=f"{path.name} {message}"):
-        command("train")
-    assert path.read_text() == content
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("train --depth=9", "depth must be 6n"),
-        ("train --epochs=0", "epochs must be a positive"),
-        ("train --rate=nan", "rate must be at least 0"),
-        ("train --batch-size=25", "exceeds the 24 training images"),
-        ("train --train-size=25", "--train-size is 25, but the data has 24"),
-        ("train --method=dropout --per=sample", "--per does not apply"),
-        ("train --learning-rate=1e30", "diverged in epoch"),
-        ("sweep --variants=sdc", "no variant matches 'sdc'.*sdc-linear-filter"),
-    ],
-)
-def test_bad_options_are_named(command, arguments, message):
-    with pytest.raises(SystemExit, match=message):
-        command(*arguments.split())
-
-
 @pytest.mark.parametrize("per", ["filter", "connection"])
 def test_activation_scores_the_trained_network(command, images, per):
     folder = command("train", f"--per={per}")
     main(["activation", str(folder), f"--data={images}", "--device=cpu"])
-    (result,) = Study(folder).results()
+    (result,) = Study.open(folder).results()
     scores = result["activation"]
     assert scores.pop("images") == 8
     assert {"epoch": 2, **scores["plain"]} == result["test"]
@@ -206,7 +169,7 @@ def torchrun(processes, *arguments):
 def test_torchrun_trains_in_two_processes(tiny, tmp_path, command):
     options = "--method=none", "--epochs=1"
     torchrun(2, "-m", "examples.cifar10", "train", *tiny, *options, f"--out={tmp_path / 'two'}")
-    assert Study(tmp_path / "two").settings["processes"] == 2
+    assert Study.open(tmp_path / "two").settings["processes"] == 2
     two, one = (outcome(folder)[0]["first_losses"] for folder in (tmp_path / "two", command("train", *options)))
     assert one != two == pytest.approx(one, rel=0.05)  # Only BatchNorm's statistics differ.
 
