@@ -5,9 +5,9 @@ import dataclasses
 import math
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -108,17 +108,19 @@ def decide(names: Sequence[str], problem: Problem, needs: Needs, radii: Radii | 
             return _deterministic(request, layer, capturing)
         if capturing:  # A trial would become part of the graph.
             stored = None if problem in layer.visits else _stored(request, flags)  # Else a stopgap was warmed up.
-            return stored or _stopgap(request, layer, "the rule for capture with no warm-up", True)
+            return (stored or _stopgap(request, layer, "the rule for capture with no warm-up", True))._replace(lasts=1)
         reason = "the rule for a layer with many sizes"
         if _compat.in_forward_mode():  # It holds in every thread, and sends steps down another path.
             reason = "the rule for forward-mode differentiation"
         elif patient or _is_due(layer, problem):
             try:
                 return _by_time(request, layer, flags, patient)
-            except RuntimeError as error:
-                if request.is_named or not search.is_out_of_memory(error):
+            except RuntimeError as error:  # masked needs less memory than a search does, and no float64.
+                if request.is_named or search.is_gpu_lost(problem.device):
                     raise
-                reason = "there was too little memory for tuning"
+                reason = f"tuning failed with {type(error).__name__}: {error}"
+                if not search.is_out_of_memory(error):
+                    _warn("sdc_fast could not tune a convolution, and leaves it to torch:", {"tuning": reason})
         lasts = STOPGAP_CALLS if len(layer.visits) <= MAX_STEADY_SIZES else None
         return _stopgap(request, layer, reason, False)._replace(lasts=lasts)
 
@@ -156,7 +158,7 @@ def _by_time(request: _Request, layer: _Layer, flags: Sequence[bool], patient: b
     )
     if patient and layer.visits:  # A stopgap may be bound.
         memo.forget()
-    _warn(faults)
+    _warn_of_faults(faults)
     return layer.decisions[problem]
 
 
@@ -167,7 +169,7 @@ def _deterministic(request: _Request, layer: _Layer, capturing: bool) -> Decisio
     if not (request.is_named or large_depthwise or p.per == "sample"):
         return request.decision(request.any_size_step(["masked"] * len(Pass)), reason)
     if capturing or _memory.seconds >= BUDGET_SECONDS:
-        return _first_right(request, reason, capturing)
+        return _first_right(request, reason, capturing)._replace(lasts=1 if capturing else None)
     layer.decisions[p] = _first_right(request, reason, capturing, at_this_size=True)
     return layer.decisions[p]
 
@@ -186,7 +188,7 @@ def _first_right(request: _Request, reason: str, capturing: bool, at_this_size: 
             f"backend={request.names[0]!r} cannot check its kernels during graph capture: run the same step once first"
         )
     step, faults = _run_search(request, Record(), lambda search: search.by_rule(steps))
-    _warn(faults)
+    _warn_of_faults(faults)
     return request.decision(step, reason)._replace(notes=_notes(Record(), faults))
 
 
@@ -242,15 +244,20 @@ def _run_search(
         return thread.submit(run).result()
 
 
-def _warn(faults: dict[Combination, str]) -> None:
-    lines = []
-    for combination, fault in faults.items():
-        variants = {candidate[1:] for candidate in combination}
-        if not variants <= _memory.warned:
-            _memory.warned |= variants
-            lines.append(f"{search.describe(combination)} {fault}")
-    if lines:
-        warnings.warn("\n".join(("sdc_fast leaves out a faulty GPU kernel:", *lines)), RuntimeWarning, stacklevel=1)
+def _warn_of_faults(faults: dict[Combination, str]) -> None:
+    lines = {
+        frozenset(candidate[1:] for candidate in combination): f"{search.describe(combination)} {fault}"
+        for combination, fault in reversed(faults.items())
+    }
+    _warn("sdc_fast leaves out a faulty GPU kernel:", lines)
+
+
+def _warn(title: str, lines: Mapping[Any, str]) -> None:
+    """Give one warning with the lines whose keys are new to this process, if there are any."""
+    new = [line for key, line in lines.items() if key not in _memory.warned]
+    _memory.warned.update(lines)
+    if new:
+        warnings.warn("\n".join((title, *new)), RuntimeWarning, stacklevel=1)
 
 
 def _notes(found: Record, faults: dict[Combination, str]) -> dict[tuple[Pass, str], str]:

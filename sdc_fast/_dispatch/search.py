@@ -168,15 +168,13 @@ class Search:
             fault = f"failed with {type(error).__name__}: {error}"
         else:
             return
-        try:
-            torch.cuda.current_stream().synchronize()
-        except RuntimeError:  # An illegal access, after which every call fails and no other candidate is to blame.
+        if is_gpu_lost(self._problem.device):  # Every other candidate would now fail too, through no fault of its own.
             self._record.wrong[combination] = fault
             names = ",".join(dict.fromkeys(each.backend for each in combination if each.backend != "masked"))
             remedy = f" SDC_FAST_DISABLE={names} keeps backend='auto' from trying it." if names else ""
             raise RuntimeError(
                 f"{describe(combination)} {fault}\nThis process cannot use the GPU any more.{remedy}"
-            ) from None
+            )
         self._reject(combination, fault)
 
     def _reject(self, combination: Combination, fault: str) -> None:
@@ -204,6 +202,15 @@ class Search:
 
 def describe(combination: Iterable[Candidate]) -> str:
     return " with ".join(map(str, combination))
+
+
+def is_gpu_lost(device: torch.device) -> bool:
+    """Say whether a kernel has made an illegal access, after which every call on the device fails."""
+    try:
+        torch.cuda.current_stream(device).synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -49,7 +49,7 @@ def test_each_step_uses_one_new_draw_at_the_scheduled_rate(backend, device, mode
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:sdc_fast leaves out")
+@pytest.mark.filterwarnings("error:sdc_fast")
 @pytest.mark.parametrize(
     "case",
     [

@@ -199,9 +199,10 @@ def test_capture_with_no_warm_up_runs_nothing_unchecked(gpu, mode):
             with pytest.raises(RuntimeError, match="during graph capture: run the same step once first"):
                 served(gpu, LARGE_DEPTHWISE, "triton")
         assert not triton.tried
-        served(gpu, LARGE_DEPTHWISE, "triton")
-        with capture(gpu):
-            assert served(gpu, LARGE_DEPTHWISE, "triton") == ["triton.tile"] * 3
+        for backend in ("auto", "triton"):
+            served(gpu, LARGE_DEPTHWISE, backend)
+            with capture(gpu):
+                assert served(gpu, LARGE_DEPTHWISE, backend) == ["triton.tile"] * 3
 
 
 @pytest.mark.parametrize(
@@ -230,11 +231,25 @@ def test_the_rule_for_determinism_does_not_depend_on_free_memory(gpu):
         served(gpu, LARGE_DEPTHWISE)
 
 
-def test_when_nothing_runs_the_error_gives_the_causes(gpu):
+def test_when_nothing_runs_the_warning_gives_the_causes(gpu):
     gpu.backends["masked"].errors["shared"] = RuntimeError("the first cause")
     gpu.add("triton", tile=(20, 10)).errors["tile"] = ValueError("the second cause")
-    with pytest.raises(RuntimeError, match=r"(?s)the second cause.*the first cause"):
-        served(gpu)
+    with one_warning(r"(?s)could not tune.*the second cause.*the first cause"):
+        assert served(gpu) == served(gpu, CASE.but(batch=3)) == PLAIN
+
+
+def test_if_torch_cannot_make_the_expected_results_nothing_of_ours_serves(gpu):
+    def no_float64(which, result, radii):
+        if result.dtype == torch.float64:
+            raise RuntimeError("no engine for float64")
+        return result
+
+    gpu.backends["masked"].spoilers["shared"] = no_float64
+    gpu.add("triton", tile=(20, 10))
+    with one_warning("no engine for float64"):
+        assert served(gpu) == PLAIN
+    with pytest.raises(RuntimeError, match="no engine for float64"):
+        served(gpu, backend="triton")
 
 
 def test_a_warning_that_the_user_made_an_error_leaves_no_wrong_kernel_behind(gpu):
