@@ -1,6 +1,7 @@
 """What the example programs' command lines have in common."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -48,6 +49,8 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def run(command: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # The terminal may have no "±".
     try:
         command(options)
     except (ExampleError, OSError) as error:

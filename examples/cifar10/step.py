@@ -4,6 +4,7 @@ The network's kernels are so short that a GPU would spend most of an eager step 
 """
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -64,6 +65,7 @@ def capture(function: Callable[[], T]) -> tuple[Callable[[], None], T]:
     with torch.cuda.stream(stream):
         for _ in range(WARM_UP_STEPS):
             function()
+    gc.collect()  # An earlier graph that was freed during the capture would spoil it.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):  # Waits for the whole device first.
         result = function()

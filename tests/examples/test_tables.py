@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import shutil
 
 import pytest
@@ -82,6 +83,12 @@ def test_publishing_fills_each_region_and_leaves_the_rest(tmp_path, page):
 
     with pytest.raises(SystemExit, match=r"b\.json holds a study with other settings"):
         main(["tables", study(tmp_path / "new/b", sdc), "--publish"])
+
+
+def test_tables_print_on_an_ascii_terminal(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    main(["tables", str(tables.RESULTS / "finetune.json")])
+    assert b"| 58.10 ? 1.53 " in terminal.buffer.getvalue()
 
 
 def test_a_folder_without_results_is_named(command, tmp_path):
