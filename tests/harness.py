@@ -22,7 +22,7 @@ from sdc_fast._core import memo
 from sdc_fast._core.arguments import encode
 from sdc_fast._core.checks import radius_kind
 from sdc_fast._core.problem import describe, looks_channels_last
-from sdc_fast._dispatch import plan
+from sdc_fast._dispatch import autotune, candidates, plan
 from sdc_fast.backends.base import Pass
 from sdc_fast.rings import outer_ring, scale_dtype, tap_rings
 
@@ -119,10 +119,11 @@ def pair(value):
 def rig(backend):
     """Yield the device on which the backend's own kernels run here."""
     try:
-        with _rig_module(backend).rig() as device:
+        # On a GPU every variant that is tuned costs a compilation. `check_variants` reaches the others.
+        with _rig_module(backend).rig() as device, mock.patch.object(candidates, "MAX_VARIANTS", 1):
             yield device
     finally:
-        memo.forget()  # What a backend accepts inside its rig, it may refuse outside.
+        autotune.forget()  # What a backend accepts inside its rig, it may refuse outside.
 
 
 def simulated(backend):

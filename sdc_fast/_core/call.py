@@ -97,7 +97,7 @@ def _bind(
         kernels = None if plan.plain else differentiable(Passes(settings.backend, problem, needs, plan))
     if kernels is None and problem.whole and not aten.needs_channels_first(problem):
         return _torchs_own(settings), lasts
-    run = kernels or masked.plan_forward(problem, variant)
+    run = masked.plan_forward(problem, variant) if kernels is None else kernels
     return _adapt(run, problem, uneven, input, weight, bias, levels, rings, kernels is not None), lasts
 
 

@@ -10,8 +10,8 @@ derived from one outlives the call, and several threads may run one plan at once
 import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -57,6 +57,22 @@ class Backend(Protocol):
         The bias gradient is asked for only beside the weight gradient. A backend that has no faster way than
         `bias_gradient` may return None for it.
         """
+
+
+class GpuBackend(Backend, Protocol):
+    """What the tuner needs of a backend beyond that, so that it can compile in parallel and know when to."""
+
+    def compilers(self) -> str:
+        """Identify the compilers' versions. A check holds only for these."""
+
+    def programs(self, problem: Problem, which: Pass, variant: str) -> Sequence[Hashable]:
+        """Name the compilations that a pass needs, without compiling. They can be pickled, and equal ones are one."""
+
+    def precompile(self, program: Any) -> None:
+        """Compile a program into the cache on disk. Any thread or process may call this."""
+
+    def any_size_variant(self, problem: Problem, which: Pass) -> str | None:
+        """Name the variant whose programs serve every batch and image size, if there is one."""
 
 
 def bias_gradient(dy: Tensor) -> Tensor:
