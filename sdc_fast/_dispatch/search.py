@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -22,7 +22,7 @@ from sdc_fast.backends.base import Needs
 # than COMPILE_SECONDS into a search, and no check or timing later than TIMING_SECONDS.
 COMPILE_SECONDS = 3.0
 TIMING_SECONDS = 7.0
-# Compilers work outside Python's lock for most of their time, though not for enough of it to fill more threads.
+# Triton holds Python's lock for about a quarter of a compilation, so more threads would only wait.
 MAX_COMPILE_THREADS = 8
 
 # What this process has found out about compiled code, by `code_key`: None if it was right, and otherwise its fault.
@@ -134,25 +134,27 @@ class Search:
 
     def _compile(self, combinations: Sequence[Combination], due: Sequence[Combination]) -> list[Combination]:
         """Compile side by side, in the order given, and return the combinations that are ready."""
+        compiled: set[Hashable] = set()
+        begun: set[Hashable] = set()
 
-        def compile_unless_late(job: tuple[str, Hashable], deadline: float) -> bool:
-            name, program = job
-            if in_time := self._seconds() < deadline:
-                candidates.backend_of(name).precompile(program)
-            return in_time
+        def compile_unless_late(job: tuple[str, Hashable], deadline: float) -> None:
+            if job not in compiled and self._seconds() < deadline:
+                begun.add(job)
+                candidates.backend_of(job[0]).precompile(job[1])
+                compiled.add(job)
 
         needed = {each: candidates.programs(self._problem, each) for each in combinations}
-        jobs: dict[Hashable, Future[bool]] = {}
+        urgent = {job for each in due for job in needed.get(each, ())}
         with ThreadPoolExecutor(min(MAX_COMPILE_THREADS, os.cpu_count() or 1)) as pool:
-            for each, programs in needed.items():
-                for job in programs:
-                    if job not in jobs:
-                        jobs[job] = pool.submit(compile_unless_late, job, math.inf if each in due else COMPILE_SECONDS)
+            for job in dict.fromkeys(job for jobs in needed.values() for job in jobs):
+                pool.submit(compile_unless_late, job, math.inf if job in urgent else COMPILE_SECONDS)
         ready = []
-        for each, programs in needed.items():
+        for each in (each for each, jobs in needed.items() if begun.issuperset(jobs)):
+            # Only a failure outside the pool counts: before Python 3.11.8 and 3.12.2, parsers in threads could clash.
             with self._dropping_failure(each):
-                if all(jobs[job].result() for job in programs):
-                    ready.append(each)
+                for job in needed[each]:
+                    compile_unless_late(job, math.inf)
+                ready.append(each)
             if each in self.faults:  # Another image size would only fail again.
                 verdicts[self._key(each)] = self.faults[each]
         return ready
@@ -172,9 +174,7 @@ class Search:
             self._record.wrong[combination] = fault
             names = ",".join(dict.fromkeys(each.backend for each in combination if each.backend != "masked"))
             remedy = f" SDC_FAST_DISABLE={names} keeps backend='auto' from trying it." if names else ""
-            raise RuntimeError(
-                f"{describe(combination)} {fault}\nThis process cannot use the GPU any more.{remedy}"
-            )
+            raise RuntimeError(f"{describe(combination)} {fault}\nThis process cannot use the GPU any more.{remedy}")
         self._reject(combination, fault)
 
     def _reject(self, combination: Combination, fault: str) -> None:

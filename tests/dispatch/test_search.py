@@ -133,6 +133,13 @@ def test_a_variant_that_fails_gets_one_warning_and_another_try_in_the_next_proce
     assert served(gpu) == ["triton.big"] * 3
 
 
+def test_a_compilation_that_fails_only_beside_others_is_no_fault(gpu):
+    triton = gpu.add("triton", tile=(20, 10))
+    precompile = triton.precompile
+    triton.precompile = lambda program: precompile(program) if gpu.tuning or program in triton.compiled else 1 / 0
+    assert served(gpu, backend="triton") == ["triton.tile"] * 3
+
+
 def test_a_variant_that_cannot_even_be_planned_is_left_out(gpu):
     triton = gpu.add("triton", tile=(20, 10))
     triton.programs = lambda *_: 1 / 0
