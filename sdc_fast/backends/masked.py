@@ -6,7 +6,7 @@ takes an empty batch, and a weight that autocast has not yet narrowed.
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from sdc_fast.backends import aten
 from sdc_fast.backends.base import Backward, Forward, Gradients, Needs, Pass, Picks
 from sdc_fast.rings import scale_dtype
 
-CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+CONVOLUTIONS: tuple[Callable[..., Tensor], ...] = (torch.conv1d, torch.conv2d, torch.conv3d)
 
 # ReLU's backward pass keeps its first argument where the second is above the third. Unlike `torch.where` it needs no
 # tensor of zeros, which on a GPU is a launch in each direction, and on a CPU it is vectorised.

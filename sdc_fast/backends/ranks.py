@@ -3,7 +3,7 @@
 1-D is 2-D with a height of 1. 3-D is a sum over the depth taps of 2-D convolutions, with all slices as one batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -101,7 +101,8 @@ class _Slices:
         problem = self._problem
 
         def run(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
-            parts = (convolve(*operands[:2], None, *operands[2:]) for operands in self._by_tap(x, w, levels, rings))
+            by_tap = self._by_tap(x, w, levels, rings)
+            parts = (convolve(slices, kernel, None, each, table) for slices, kernel, each, table in by_tap)
             total = next(parts).to(self._sum_dtype)
             for part in parts:
                 total += part
@@ -131,7 +132,9 @@ class _Slices:
 
         return run
 
-    def _by_tap(self, x: Tensor, w: Tensor, levels: Tensor, rings: RingTable) -> Any:
+    def _by_tap(
+        self, x: Tensor, w: Tensor, levels: Tensor, rings: RingTable
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, RingTable]]:
         """Yield the 2-D input, weight, levels and ring table of each depth tap."""
         slices, levels = self._stack(x, self._padding), levels[..., 0]
         if self._problem.per in ("sample", "both"):
