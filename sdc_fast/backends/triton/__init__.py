@@ -8,8 +8,9 @@ import torch
 
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import Backward, Forward, Needs, Pass, Picks
-from sdc_fast.backends.triton import device, launch, plans, tiles
+from sdc_fast.backends.triton import device, launch, plans
 from sdc_fast.backends.triton.launch import Kernel, Program
+from sdc_fast.backends.triton.planner import Planner
 
 
 def refusal(problem: Problem) -> str | None:
@@ -19,7 +20,12 @@ def refusal(problem: Problem) -> str | None:
 
 
 def variants(problem: Problem, which: Pass) -> Sequence[str]:
-    return tuple(tiles.offers(problem, which))
+    return tuple(plans.offers(problem, which))
+
+
+def any_size_variant(problem: Problem, which: Pass) -> str:
+    """Name the variant that a new batch or image size does not compile again."""
+    return plans.any_size(problem, which).name
 
 
 def plan_forward(problem: Problem, variant: str) -> Forward:
@@ -47,7 +53,7 @@ def programs(problem: Problem, which: Pass, variant: str) -> Sequence[Program]:
         found.append(program)
         return Kernel()
 
-    planner = plans.Planner(problem, note)
+    planner = Planner(problem, note)
     if which == Pass.FORWARD:
         plans.forward(planner, variant)
     else:
@@ -61,9 +67,9 @@ def precompile(program: Program) -> None:
     launch.compile_program(program)
 
 
-def _on_its_device(problem: Problem, plan: Callable[[plans.Planner], Callable[..., Any]]) -> Callable[..., Any]:
+def _on_its_device(problem: Problem, plan: Callable[[Planner], Callable[..., Any]]) -> Callable[..., Any]:
     """Plan a pass. Kernels load and start on the current device, so with several GPUs both steps first switch to it."""
-    planner = plans.Planner(problem, functools.partial(launch.load, problem.device))
+    planner = Planner(problem, functools.partial(launch.load, problem.device))
     if problem.device.type != "cuda" or torch.cuda.device_count() == 1:
         return plan(planner)
     index = problem.device.index

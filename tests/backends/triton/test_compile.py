@@ -5,8 +5,9 @@ import re
 import pytest
 import torch
 
+from sdc_fast.backends import triton as backend
 from sdc_fast.backends.base import Pass
-from tests.backends.triton.offline import GPUS, Binary, programs_of
+from tests.backends.triton.offline import GPUS, Binary, on_meta, planning_for, programs_of
 from tests.harness import Case
 
 NCHW = {"layout": "contiguous"}
@@ -87,9 +88,15 @@ def test_every_variant_suits_the_card(case, card):
                     assert re.search(r"LDGSTS\S*\.128", sass), f"{where} has no pipeline of vector loads"
 
 
-def test_a_new_batch_or_image_size_compiles_nothing():
-    case = LAYERS["narrow"][1]
-    assert programs_of(case, 86) == programs_of(case.but(batch=96, size=(33, 17)), 86)
+@pytest.mark.parametrize("name", [name for name in LAYERS if "64-bit" not in name])
+def test_a_new_batch_or_image_size_compiles_nothing_for_the_any_size_variant(name):
+    for which in Pass:
+        found = set()
+        for batch, size in ((32, 7), (96, (33, 18)), (64, 56), (32, (2, 100))):
+            problem = on_meta(LAYERS[name][1].but(batch=batch, size=size))
+            with planning_for(GPUS[90]):
+                found.add(tuple(backend.programs(problem, which, backend.any_size_variant(problem, which))))
+        assert len(found) == 1
 
 
 def test_tf32_changes_only_the_programs_with_a_matrix_product():
@@ -106,7 +113,7 @@ def test_tf32_changes_only_the_programs_with_a_matrix_product():
 
 
 @pytest.mark.parametrize("card", GPUS)
-def test_the_tuner_gets_at_most_three_variants_a_pass(card):
+def test_the_tuner_gets_at_most_four_variants_a_pass(card):
     for _, case in LAYERS.values():
         passes = [which for which, *_ in programs_of(case, card)]
-        assert all(1 <= passes.count(which) <= 3 for which in Pass)
+        assert all(1 <= passes.count(which) <= 4 for which in Pass)

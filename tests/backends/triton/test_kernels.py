@@ -48,6 +48,9 @@ DEPTHWISE = [
     depthwise(8, per="sample", kernel=5, padding=2, stride=2, **LAST),
     depthwise(3, 2, per="sample", **HALF),
     depthwise(1, batch=40, size=(9, 30), radius=1, bias=False),  # Several splits.
+    depthwise(3, kernel=13, padding=6, size=(7, 5)),  # Fitted strips.
+    depthwise(4, 2, kernel=(8, 6), padding=(9, 3), size=(3, 4), per="sample", **LAST),
+    depthwise(3, batch=19, kernel=(1, 5), stride=(1, 2), padding=(0, 2), size=(1, 21)),  # Samples for rows.
 ]
 
 

@@ -94,30 +94,45 @@ def largest_levels(
 
 
 @triton.jit
+def count_by_radius(levels: tl.tensor, table: tl.tensor, layer: tl.constexpr, sort: tl.constexpr) -> tl.tensor:
+    """Go through a group's filters once for each radius, largest first, and keep a running count of those that have it.
+
+    This is a stable counting sort. Each program repeats it: that is cheaper than a launch, and leaves nothing to store.
+    `sort` is a power of two that covers the group.
+    """
+    everyone = tl.arange(0, sort)
+    radii = load_radii(levels + everyone, everyone < layer.filters, table, layer)
+    rounds: tl.constexpr = triton.next_power_of_2(layer.outer_ring + 2)
+    hits = radii[None, :] == layer.outer_ring - tl.arange(0, rounds)[:, None]
+    return tl.cumsum(tl.reshape(hits.to(tl.int32), (rounds * sort,)), 0)
+
+
+@triton.jit
 def filters_at(
     slots: tl.tensor, levels: tl.tensor, table: tl.tensor, layer: tl.constexpr, sort: tl.constexpr
 ) -> tl.tensor:
-    """Name the filter in each slot of a group, whose levels start at `levels`.
-
-    `sort` is 0 for the given order, or a power of two that covers the group for falling radius. Each program repeats
-    this stable counting sort: it is cheaper than a launch, and leaves nothing to store.
-    """
+    """Name the filter in each slot of the group whose levels start at `levels`. A `sort` of 0 keeps the given order."""
     filters = slots
     if sort:
-        everyone = tl.arange(0, sort)
-        radii = load_radii(levels + everyone, everyone < layer.filters, table, layer)
-        # Go through the filters once for each radius, counting those that have it. Slot s belongs to the filter at
-        # which the count first exceeds s, and bisection finds that place.
-        rounds: tl.constexpr = triton.next_power_of_2(layer.outer_ring + 2)
-        hits = radii[None, :] == layer.outer_ring - tl.arange(0, rounds)[:, None]
-        counts = tl.cumsum(tl.reshape(hits.to(tl.int32), (rounds * sort,)), 0)
+        # Slot s belongs to the filter at which the count first exceeds s, and bisection finds that place.
+        counts = count_by_radius(levels, table, layer, sort)
         places = tl.full(slots.shape, 0, tl.int32)
-        leap = rounds * sort // 2
+        leap = counts.shape[0] // 2
         while leap > 0:
             places += tl.where(tl.gather(counts, places + (leap - 1), 0) <= slots, leap, 0)
             leap //= 2
         filters = places % sort
     return filters
+
+
+@triton.jit
+def slots_of(
+    filters: tl.tensor, levels: tl.tensor, table: tl.tensor, layer: tl.constexpr, sort: tl.constexpr
+) -> tl.tensor:
+    """Invert `filters_at`."""
+    radii = load_radii(levels + filters, filters < layer.filters, table, layer)
+    places = (layer.outer_ring - radii) * sort + filters.to(tl.int32)
+    return tl.gather(count_by_radius(levels, table, layer, sort), places, 0) - 1
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from sdc_fast.backends.triton.kernels.parts import (
     load_levels,
     peel,
     pixel_offsets,
+    slots_of,
     spread,
     tap_ring,
 )
@@ -26,21 +27,22 @@ def pack_weight(
     table: tl.tensor,
     packed: tl.tensor,
     layer: tl.constexpr,
-    tile: tl.constexpr,
+    tile_filters: tl.constexpr,
+    tile_elements: tl.constexpr,
+    sort: tl.constexpr,
+    by_channel: tl.constexpr,
 ) -> None:
     """packed[tap, group, channel, slot] = the scaled weight of the slot's filter if the tap is live, else 0.
 
-    Filters become adjacent, as tensor cores want the summed axis and depthwise kernels their vectors. Per-sample
-    radii are left to the kernel that reads the copy. A program moves a tile of a filter's elements by filters.
+    Filters become adjacent, or with `by_channel` the last two axes are swapped. Per-sample radii are left to the kernel
+    that reads the copy. A program moves a tile of filters by a filter's elements.
     """
     filter_size: tl.constexpr = layer.taps * layer.channels
-    element_tile, rest = peel(index(tl.program_id(0), layer), (filter_size + tile.channels - 1) // tile.channels)
-    filter_tile, group = peel(rest, (layer.filters + tile.filters - 1) // tile.filters)
-    slots = filter_tile * tile.filters + tl.arange(0, tile.filters)
-    filters = (group * layer.filters + filters_at(slots, levels + group * layer.filters, table, layer, tile.sort))[
-        :, None
-    ]
-    elements = (element_tile * tile.channels + tl.arange(0, tile.channels))[None, :]
+    element_tile, rest = peel(index(tl.program_id(0), layer), (filter_size + tile_elements - 1) // tile_elements)
+    filter_tile, group = peel(rest, (layer.filters + tile_filters - 1) // tile_filters)
+    slots = filter_tile * tile_filters + tl.arange(0, tile_filters)
+    filters = (group * layer.filters + filters_at(slots, levels + group * layer.filters, table, layer, sort))[:, None]
+    elements = (element_tile * tile_elements + tl.arange(0, tile_elements))[None, :]
     if layer.channels_last:
         channels, taps = peel(elements, layer.channels)
     else:
@@ -56,48 +58,53 @@ def pack_weight(
         own = load_levels(levels + filters, (slots < layer.filters)[:, None])
         weights = tl.where(own >= cutoff_of(table, rings), weights, 0.0)
     weights *= factor_of(table, rings, layer)
-    at = ((taps * layer.groups + group) * layer.channels + channels) * layer.filters + slots[:, None]
+    at = (taps * layer.groups + group) * (layer.channels * layer.filters)
+    at += slots[:, None] * layer.channels + channels if by_channel else channels * layer.filters + slots[:, None]
     tl.store(packed + at, weights.to(packed.dtype.element_ty), exists)
 
 
 @triton.jit
-def stage_gradient(
-    dy: tl.tensor,
+def reorder_filters(
+    source: tl.tensor,
     levels: tl.tensor,
     table: tl.tensor,
-    staged: tl.tensor,
+    target: tl.tensor,
     batch: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
     span: tl.tensor,
     layer: tl.constexpr,
     tile: tl.constexpr,
+    restore: tl.constexpr,
     clear: tl.constexpr,
 ) -> None:
-    """staged[pixel, slot] = dy[pixel, the slot's filter]; with `clear`, 0 for a filter that has no taps.
+    """target[pixel, slot] = source[pixel, the slot's filter], or with `restore` the other way round.
 
-    Gathering once here lets both gradient kernels load whole vectors. A program owns a tile of filters and `span`
-    tiles of pixels, over which it spreads the cost of its sort.
+    With `clear`, a filter that has no taps gets 0. Gathering once here lets the products load and store whole vectors.
+    A program owns a tile of the target's channels and `span` tiles of pixels, over which it spreads its sort's cost.
     """
     filter_tile, rest = peel(index(tl.program_id(0), layer), (layer.filters + tile.filters - 1) // tile.filters)
     group, split = peel(rest, layer.groups)
-    plane = index(out_height, layer) * out_width
-    slots = filter_tile * tile.filters + tl.arange(0, tile.filters)
-    real = slots < layer.filters
-    filters = group * layer.filters + filters_at(slots, levels + group * layer.filters, table, layer, tile.sort)
+    plane, first = index(out_height, layer) * out_width, group * layer.filters
+    members = filter_tile * tile.filters + tl.arange(0, tile.filters)
+    real = members < layer.filters
+    if restore:
+        origins = first + slots_of(members, levels + first, table, layer, tile.sort)
+    else:
+        origins = first + filters_at(members, levels + first, table, layer, tile.sort)
     kept = real
     if clear:
         count: tl.constexpr = layer.channels if layer.per_connection else 1
-        kept = largest_levels(levels + filters * count, real, count, 1, layer) >= cutoff_of(table, 0)
+        kept = largest_levels(levels + origins * count, real, count, 1, layer) >= cutoff_of(table, 0)
     for step in range(split * span, tl.minimum((split + 1) * span, tl.cdiv(batch * plane, tile.pixels))):
         pixel, sample = peel(index(step, layer) * tile.pixels + tl.arange(0, tile.pixels), plane)
         pixels = pixel_offsets(sample, pixel, plane, layer.groups * layer.filters, layer)
-        at, source = spread(pixels, channel_offsets(filters, plane, layer), layer)
-        at, target = spread(pixels, channel_offsets(group * layer.filters + slots, plane, layer), layer)
+        at, read = spread(pixels, channel_offsets(origins, plane, layer), layer)
+        at, written = spread(pixels, channel_offsets(first + members, plane, layer), layer)
         exists, reals = spread(sample < batch, real, layer)
         exists, keeps = spread(sample < batch, kept, layer)
-        gradients = tl.load(dy + (at + source), exists & reals, 0.0)
-        tl.store(staged + (at + target), tl.where(keeps, gradients, 0.0), exists & reals)
+        values = tl.load(source + (at + read), exists & reals, 0.0)
+        tl.store(target + (at + written), tl.where(keeps, values, 0.0), exists & reals)
 
 
 @triton.jit
