@@ -1,9 +1,12 @@
 """Run random problems against the reference, and print each failure as a line to paste into a test.
 
 python -m tests.stress --count 20000 --seed 1 --backend cpu
+
+On `cpu`, half of the problems have sparse or wide-ranging data: see tests/extremes.py.
 """
 
 import argparse
+import functools
 import random
 import sys
 
@@ -11,17 +14,21 @@ from tqdm import tqdm
 
 from sdc_fast import backends
 from sdc_fast.backends.base import Pass
-from tests import harness
+from tests import extremes, harness
 
 
 def draw(backend, seed, device):
-    """Return the case for a seed, and half the time one of the backend's variants for it."""
+    """Return the call that checks a seed, and that call as text. Half the time it names a variant."""
     rng = random.Random(seed)
-    case = harness.acceptable(backend, harness.random_case(rng, harness.simulated(backend)), device)
-    if backend == "auto" or rng.random() < 0.5:
-        return case, None
-    variants = backends.load(backend).variants(harness.problem_of(case, device), rng.choice(list(Pass)))
-    return case, rng.choice(variants)
+    extreme = backend == "cpu" and rng.random() < 0.5
+    case = extremes.random_case(rng) if extreme else harness.random_case(rng, harness.simulated(backend))
+    case, variant = harness.acceptable(backend, case, device), None
+    if backend != "auto" and rng.random() < 0.5:
+        variant = rng.choice(backends.load(backend).variants(harness.problem_of(case, device), rng.choice(list(Pass))))
+    if extreme:
+        arguments = (backend, case, *extremes.random_data(rng), variant)
+        return functools.partial(extremes.check, *arguments), f"extremes.check{arguments!r}"
+    return functools.partial(harness.check, backend, case, variant, device=device), f"check{(backend, case, variant)!r}"
 
 
 def stress(backend, seeds, verbose):
@@ -31,11 +38,11 @@ def stress(backend, seeds, verbose):
         for seed in tqdm(seeds, backend, disable=None):
             line = f"# seed {seed}"
             try:
-                case, variant = draw(backend, seed, device)
-                line = f"check({backend!r}, {case!r}, {variant!r})  {line}"
+                check, text = draw(backend, seed, device)
+                line = f"{text}  {line}"
                 if verbose:
                     print(line, flush=True)
-                harness.check(backend, case, variant, device=device)
+                check()
             except Exception as error:
                 failures += 1
                 tqdm.write(f"{line}: {error!r}")

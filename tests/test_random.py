@@ -1,10 +1,12 @@
 """Seeded random problems: shapes, layouts, dtypes and radii together."""
 
+import random
+
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tests import harness
+from tests import extremes, harness
 
 
 @pytest.mark.parametrize("three_dimensional", [False, True], ids=["radius per filter", "3-D radius"])
@@ -29,3 +31,12 @@ def test_random_problems_match_the_reference(backend, device, require, three_dim
         harness.check(backend, harness.acceptable(backend, case, device), device=device)
 
     holds()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_sparse_and_wide_ranging_data_come_out_as_from_a_direct_sum(seed):
+    rng = random.Random(seed)
+    for _ in range(15):
+        case, data = extremes.random_case(rng), extremes.random_data(rng)
+        for variant in extremes.variants(case):
+            extremes.check("cpu", case, *data, variant)

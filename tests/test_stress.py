@@ -100,10 +100,11 @@ def ends(tensor, axis):
 
 def assert_stretched(big, small, axis):
     harness.assert_close(torch.cat(ends(big, axis), axis), small, Case().tolerance)
-    # A Winograd tile of four rows can straddle the data and the zeros, and its rounding errors then reach them.
-    for beside in (big.narrow(axis, 4, 4), big.narrow(axis, -8, 4)):
-        assert beside.abs().max().item() <= Case().tolerance * small.abs().max().item()
-    middle = big.narrow(axis, 8, big.shape[axis] - 16)
+    if big.is_cuda:  # A Winograd tile can straddle the data and the zeros, and only a CPU then clears its errors.
+        for beside in (big.narrow(axis, 4, 4), big.narrow(axis, -8, 4)):
+            assert beside.abs().max().item() <= Case().tolerance * small.abs().max().item()
+    margin = 8 if big.is_cuda else 4
+    middle = big.narrow(axis, margin, big.shape[axis] - 2 * margin)
     assert middle.amin() == middle.amax() == 0
 
 

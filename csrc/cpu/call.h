@@ -29,28 +29,34 @@ struct BackwardCall {
 class BoundPlan {
  public:
   // Throws std::invalid_argument if no algorithm of this name takes the layer.
-  BoundPlan(std::string_view algorithm, const Layer& layer) : blank_(blank(layer)), plan_(plan_dense(algorithm, layer)) {
+  BoundPlan(std::string_view algorithm, const Layer& layer)
+      : blank_(blank(layer)), plan_(plan_dense(algorithm, layer)) {
     if (!plan_) plan_ = plan_depthwise(algorithm, layer);
     if (!plan_) throw std::invalid_argument("algorithm");
   }
 
-  void run(const ForwardCall& call) const {
+  // Both directions return whether any arithmetic overflowed.
+  bool run(const ForwardCall& call) const {
     std::vector<int> radii;
     Problem p = unpack(call, radii);
     p.bias.data = reinterpret_cast<void*>(call.bias);
     p.bias.channel = call.bias_stride;
     place_result(p.y, call.y);
+    take_overflow();
     plan_->forward(p);
+    return take_overflow();
   }
 
-  void run(const BackwardCall& call) const {
+  bool run(const BackwardCall& call) const {
     std::vector<int> radii;
     Problem p = unpack(call, radii);
     place_maps(p.y, call.dy);
     place_result(p.dx, call.dx);
     p.dw.data = reinterpret_cast<void*>(call.dw);
     p.dbias.data = reinterpret_cast<void*>(call.dbias);
+    take_overflow();
     plan_->backward(p);
+    return take_overflow();
   }
 
  private:
@@ -88,7 +94,8 @@ class BoundPlan {
     p.w.data = reinterpret_cast<void*>(call.w.address);
     p.w.channel = call.w.strides[0], p.w.row = call.w.strides[1], p.w.pixel = call.w.strides[3];
     if (p.whole) return p;
-    const float *levels = reinterpret_cast<const float*>(call.levels), *cutoffs = reinterpret_cast<const float*>(call.rings);
+    const float *levels = reinterpret_cast<const float*>(call.levels),
+                *cutoffs = reinterpret_cast<const float*>(call.rings);
     const Index rings = p.outer_ring() + 1;
     radii.resize(p.radius_count());
     for (std::size_t i = 0; i < radii.size(); ++i) {

@@ -30,7 +30,8 @@ bool parse(PyObject* const* arguments, Py_ssize_t count, Record& record) {
     }
     for (Py_ssize_t j = 0, size = PyTuple_Size(arguments[i]); j < size; ++j) take(PyTuple_GetItem(arguments[i], j));
   }
-  if (found != kFields) PyErr_Format(PyExc_TypeError, "expected %zd integers, got %zd: rebuild sdc_fast", kFields, found);
+  if (found != kFields)
+    PyErr_Format(PyExc_TypeError, "expected %zd integers, got %zd: rebuild sdc_fast", kFields, found);
   if (PyErr_Occurred()) return false;
   record = sdc::load<Record>(fields);
   return true;
@@ -65,16 +66,15 @@ PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   if (!parse(arguments + 1, count - 1, call)) return nullptr;
   const auto* bound = static_cast<const sdc::BoundPlan*>(PyCapsule_GetPointer(arguments[0], kPlanCapsule));
   if (!bound) return nullptr;
-  bool allocated = true;
+  bool allocated = true, overflowed = false;
   PyThreadState* state = PyEval_SaveThread();
   try {
-    bound->run(call);
+    overflowed = bound->run(call);
   } catch (const std::bad_alloc&) {
     allocated = false;
   }
   PyEval_RestoreThread(state);
-  if (!allocated) return out_of_memory();
-  Py_RETURN_NONE;
+  return allocated ? PyBool_FromLong(overflowed) : out_of_memory();
 }
 
 template <class Call>
@@ -84,8 +84,8 @@ PyMethodDef runner(const char* name, const char* doc) {
 
 PyMethodDef methods[] = {
     {"plan", plan, METH_VARARGS, "plan(algorithm, fields of sdc::Layer)"},
-    runner<sdc::ForwardCall>("forward", "forward(plan, *fields of sdc::ForwardCall)"),
-    runner<sdc::BackwardCall>("backward", "backward(plan, *fields of sdc::BackwardCall)"),
+    runner<sdc::ForwardCall>("forward", "forward(plan, *fields of sdc::ForwardCall) -> overflowed"),
+    runner<sdc::BackwardCall>("backward", "backward(plan, *fields of sdc::BackwardCall) -> overflowed"),
     {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sdc_fast CPU kernels", nullptr, 0, methods, {}, {}, {}, {}};

@@ -28,6 +28,12 @@ SDC_INLINE Simd<float, N> read(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return load<Floats>(from);
   } else {
+#if defined(__AVX512F__)
+    if constexpr (N == 16) {
+      const __m256i halves = load<__m256i>(from);
+      return std::is_same_v<T, Float16> ? _mm512_cvtph_ps(halves) : (__m512)((Bits)_mm512_cvtepu16_epi32(halves) << 16);
+    }
+#endif
 #if defined(__AVX2__)
     if constexpr (N == 4 || N == 8) {
       const __m128i halves = N == 4 ? _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)) : load<__m128i>(from);
@@ -63,6 +69,11 @@ SDC_INLINE void write_rounded(T* to, Simd<float, N> value) {
   if constexpr (std::is_same_v<T, float>) {
     store(to, value);
   } else {
+#if defined(__AVX512F__)
+    if constexpr (N == 16 && std::is_same_v<T, Float16>) {
+      return store(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+    }
+#endif
 #if defined(__AVX2__)
     constexpr bool half = std::is_same_v<T, Float16>;
     if constexpr (N == 4) {
@@ -84,6 +95,41 @@ SDC_INLINE void write_rounded(T* to, Simd<float, N> value) {
     }
     store(to, __builtin_convertvector(bits, Simd<std::uint16_t, N>));
   }
+}
+
+// Reads the first `count` lanes of a vector, and no memory beyond them. The other lanes are zero.
+template <class T>
+SDC_INLINE Vec read_first(const T* from, Index count) {
+#if defined(__AVX512F__) && !defined(SDC_LANES)
+  const __mmask16 lanes = (1u << count) - 1;
+  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps(lanes, from);
+  const __m256i halves = _mm256_maskz_loadu_epi16(lanes, from);
+  return read<kLanes>(reinterpret_cast<const T*>(&halves));
+#else
+#if defined(__AVX2__) && !defined(SDC_LANES)
+  if constexpr (std::is_same_v<T, float>) return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < int(count)));
+#endif
+  Vec value{};
+  for (Index lane = 0; lane < count; ++lane) value[lane] = read<1>(from + lane)[0];
+  return value;
+#endif
+}
+
+// `write_rounded` for the first `count` lanes, which are fewer than all.
+template <class T>
+SDC_INLINE void write_first(T* to, Vec value, Index count) {
+  T elements[kLanes];
+  write_rounded<kLanes>(elements, value);
+#if defined(__AVX512F__) && !defined(SDC_LANES)
+  const __mmask16 lanes = (1u << count) - 1;
+  if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(to, lanes, value);
+  _mm256_mask_storeu_epi16(to, lanes, load<__m256i>(elements));
+#else
+  Index done = 0;  // Masked stores are slow on AMD's AVX2 processors.
+  SDC_UNROLL for (Index part = kLanes / 2; part > 0; part /= 2) {
+    if (count & part) std::memcpy(to + done, elements + done, part * sizeof(T)), done += part;
+  }
+#endif
 }
 
 }  // namespace sdc

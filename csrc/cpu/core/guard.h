@@ -4,6 +4,8 @@
 // a result that should be exactly zero, and one that lies beside far larger values which it does not read.
 #pragma once
 
+#include <climits>
+
 #include "problem.h"
 
 namespace sdc {
@@ -24,6 +26,16 @@ class Exponents {
     for (int i = 0; i < 4; ++i) {
       if (other.words_[i]) __atomic_fetch_or(&words_[i], other.words_[i], __ATOMIC_RELAXED);
     }
+  }
+
+  // From the least to past the greatest.
+  Span range() const {
+    Span range{0, 0};
+    for (int i = 0; i < 4; ++i) {
+      if (words_[i])
+        range = range | Span{64 * i + __builtin_ctzll(words_[i]), 64 * i + 64 - __builtin_clzll(words_[i])};
+    }
+    return range;
   }
 
   // Whether some values dwarf all the others, or are not finite. Such data needs a direct sum.
@@ -51,7 +63,8 @@ inline float element(const View& view, Index offset) {
 
 // Whether some tap is zero, or dead, in every one of these filters, as under a causal mask. A transform would let
 // rounding errors through it. With ordinary weights this reads one number for each tap.
-inline bool has_idle_tap(const Problem& p, Span filters) {
+// Taps beyond the ring `outermost` are not looked at.
+inline bool has_idle_tap(const Problem& p, Span filters, Index outermost = INT_MAX) {
   const auto used = [&](Index tap, Index ring) {
     if (p.scale && p.scale[ring] == 0) return false;
     for (Index filter = filters.begin; filter < filters.end; ++filter) {
@@ -65,7 +78,7 @@ inline bool has_idle_tap(const Problem& p, Span filters) {
   };
   for (Index row = 0; row < p.down.kernel; ++row) {
     for (Index col = 0; col < p.across.kernel; ++col) {
-      if (!used(row * p.across.kernel + col, p.ring(row, col))) return true;
+      if (p.ring(row, col) <= outermost && !used(row * p.across.kernel + col, p.ring(row, col))) return true;
     }
   }
   return false;

@@ -94,6 +94,7 @@ SDC_INLINE void prefetch_share(const float* pixels, Index block) {
 namespace copying {
 
 constexpr Index kPixelsAhead = 16;  // Enough lines in flight to cover the latency of memory.
+constexpr Index kShortRow = 64;     // Longer rows lose little to a last, overlapping square.
 
 enum class Mode { kLoad, kStore, kAdd };
 
@@ -151,7 +152,13 @@ struct Copy {
           put<kLanes>(elements, take<kLanes>(lanes));
         }
       }
-      if (rest) move_lanes(elements, lanes, rest, [](Index lane) { return lane; });
+      if (rest == 0) return;
+      if constexpr (mode == Mode::kLoad) {
+        store(lanes, read_first(elements, rest));
+      } else {
+        const Vec value = take<kLanes>(lanes);
+        write_first(elements, mode == Mode::kAdd ? value + read_first(elements, rest) : value, rest);
+      }
     });
   }
 
@@ -178,15 +185,57 @@ struct Copy {
     });
   }
 
+  // Finds the plane of each lane in a block, and returns their number. Lanes past the last channel repeat it.
+  template <bool whole>
+  SDC_INLINE Index find_planes(Index b, T* (&planes)[kLanes]) const {
+    const Index count = whole ? kLanes : channels.count - b * kLanes;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      planes[lane] = tensor + channels[b * kLanes + std::min<Index>(lane, count - 1)] * channel;
+    }
+    return count;
+  }
+
+  // Runs of `joined` rows whose pixels, at least kLanes, are adjacent in the tensor. They are transposed in squares,
+  // which touch each cache line once: planes a power of two apart would evict each other between touches. The last
+  // square may overlap the one before. `places` says where pixels go in the buffer, counted from a row's start.
+  template <bool whole>
+  void transpose_squares(Index b, Index joined, const Index* places) const {
+    const Copy c = *this;
+    T* planes[kLanes];
+    const Index count = c.find_planes<whole>(b, planes), length = joined * c.cols;
+    for (Index y = 0; y < c.rows; y += joined) {
+      for (Index next = 0; next < length; next += kLanes) {
+        const Index x = std::min(next, length - kLanes), at = y * c.row + x;
+        const Index down = joined > 1 ? unsigned(x) / unsigned(c.cols) : 0;
+        float* lanes = c.buffer + b * c.block + (y + down) * c.buffer_row + (joined > 1 ? 0 : x * c.buffer_pixel);
+        const Index* place = joined > 1 ? places + x - down * c.cols : places;
+        Vec v[kLanes];
+        if constexpr (mode == Mode::kLoad) {
+          SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
+            v[i] = read<kLanes>(planes[i] + at);
+            __builtin_prefetch(planes[i] + at + 4 * kLineFloats);
+          }
+          transpose_square(v);
+          SDC_UNROLL for (int i = 0; i < kLanes; ++i) store(lanes + place[i], v[i]);
+        } else {
+          SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
+            v[i] = mode == Mode::kAdd && x + i < next ? Vec{} : take<kLanes>(lanes + place[i]);
+          }
+          transpose_square(v);
+          SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
+            if (i < count) put<kLanes>(planes[i] + at, v[i]);
+          }
+        }
+      }
+    }
+  }
+
   // Rows of at least four adjacent pixels, transposed four at a time. The last four may overlap those before.
   template <bool whole>
   void transpose_block(Index b) const {
     const Copy c = *this;
-    const Index count = whole ? kLanes : c.channels.count - b * kLanes;
     T* planes[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      planes[lane] = c.tensor + c.channels[b * kLanes + std::min<Index>(lane, count - 1)] * c.channel;
-    }
+    const Index count = c.find_planes<whole>(b, planes);
     for (Index y = 0; y < c.rows; ++y) {
       for (Index next = 0; next < c.cols; next += 4) {
         const Index x = std::min(next, c.cols - 4), at = y * c.row + x;
@@ -220,9 +269,18 @@ struct Copy {
       std::swap(buffer_row, buffer_pixel);
     }
     if (row == cols * pixel && buffer_row == cols * buffer_pixel) cols *= std::exchange(rows, 1);
-    if (pixel == 1 && cols >= 4) {
-      for (Index b = 0; b < channels.count / kLanes; ++b) transpose_block<true>(b);
-      if (channels.count % kLanes) transpose_block<false>(channels.count / kLanes);
+    const Index whole = channels.count / kLanes, rest = channels.count % kLanes;
+    const Index joined = row == cols && cols <= kShortRow && rows < (1 << 24) ? rows : 1;
+    if (pixel == 1 && joined * cols >= kLanes) {
+      Index places[kShortRow + kLanes];
+      for (Index i = 0, period = joined > 1 ? cols : kLanes; i < (joined > 1 ? cols : 0) + kLanes; ++i) {
+        places[i] = i < period ? i * buffer_pixel : places[i - period] + buffer_row;
+      }
+      for (Index b = 0; b < whole; ++b) transpose_squares<true>(b, joined, places);
+      if (rest) transpose_squares<false>(whole, joined, places);
+    } else if (pixel == 1 && cols >= 4) {
+      for (Index b = 0; b < whole; ++b) transpose_block<true>(b);
+      if (rest) transpose_block<false>(whole);
     } else if (channel == 1 && channels.consecutive()) {
       vectors();
     } else if (channel == 0 && mode == Mode::kLoad) {

@@ -46,6 +46,15 @@ struct Problem : Layer {
                                        : filter * group_channels + channel];
   }
 
+  // The same problem for some of the samples.
+  Problem samples(Span span) const {
+    Problem part = *this;
+    part.batch = span.size();
+    if (radii && per == Per::kSample) part.radii += span.begin * filters();
+    for (View* view : {&part.x, &part.y, &part.dx}) *view = view->shifted(span.begin * view->image);
+    return part;
+  }
+
   // The filter's largest radius over the samples or the connections.
   int widest(Index filter) const {
     const Index count = per == Per::kFilter ? 1 : per == Per::kSample ? batch : group_channels;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <cstdlib>
 #include <deque>
 #include <initializer_list>
@@ -95,24 +96,38 @@ class Scratch {
 // Whether threads that take equal tasks in rounds are at least 93% busy.
 constexpr bool deals_evenly(Index tasks, Index threads) { return 15 * tasks >= 14 * round_up(tasks, threads); }
 
+// Whether this thread's arithmetic has overflowed since it was last asked. The processor keeps that flag for free.
+inline bool take_overflow() {
+  const bool overflowed = std::fetestexcept(FE_OVERFLOW);
+  if (overflowed) std::feclearexcept(FE_OVERFLOW);
+  return overflowed;
+}
+
 // Runs `task(0)` to `task(count - 1)` on torch's OpenMP threads. Tasks write to disjoint memory, so the results do
 // not depend on which thread takes which. One thread never enters OpenMP, which would hang in a forked process.
+// An overflow in any task counts as the caller's.
 template <class F>
 void parallel_for(Index threads, Index count, F task) {
   if (threads == 1 || count <= 1) {
     for (Index i = 0; i < count; ++i) task(i);
     return;
   }
-  std::atomic<bool> failed{false};
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (Index i = 0; i < count; ++i) {
-    try {
-      if (!failed) task(i);
-    } catch (const std::bad_alloc&) {
-      failed = true;
+  std::atomic<bool> failed{false}, overflowed{take_overflow()};
+#pragma omp parallel num_threads(threads)
+  {
+    take_overflow();
+#pragma omp for schedule(dynamic) nowait
+    for (Index i = 0; i < count; ++i) {
+      try {
+        if (!failed) task(i);
+      } catch (const std::bad_alloc&) {
+        failed = true;
+      }
     }
+    if (take_overflow()) overflowed = true;
   }
   if (failed) throw std::bad_alloc();
+  if (overflowed) std::feraiseexcept(FE_OVERFLOW);
 }
 
 }  // namespace sdc

@@ -71,8 +71,36 @@ SDC_INLINE void store(void* to, V value) {
 
 SDC_INLINE Vec splat(float value) { return value - Vec{}; }
 
+SDC_INLINE IntVec lane_numbers() {
+  constexpr std::int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<IntVec>(numbers);
+}
+
 // Zeroes lanes by their bits, so that a NaN in them is gone.
 SDC_INLINE Vec keep(IntVec mask, Vec value) { return bits_as<Vec>(bits_as<IntVec>(value) & mask); }
+
+SDC_INLINE bool any(IntVec mask) {
+#if defined(__AVX512F__) && !defined(SDC_LANES)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__) && !defined(SDC_LANES)
+  return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#else
+  std::int32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane];
+  return bits;
+#endif
+}
+
+// `stream` writes a whole, aligned cache line past the caches, so that it is not read first. `end_streams` must follow.
+#if defined(__AVX512F__) && !defined(SDC_LANES)
+constexpr bool kCanStream = true;
+SDC_INLINE void stream(float* to, Vec value) { _mm512_stream_ps(to, value); }
+SDC_INLINE void end_streams() { _mm_sfence(); }
+#else
+constexpr bool kCanStream = false;
+SDC_INLINE void stream(float* to, Vec value) { store(to, value); }
+SDC_INLINE void end_streams() {}
+#endif
 
 // Builds a vector from `quad(0)`, `quad(1)`, ...; x86 inserts each straight from memory.
 template <class F>
@@ -107,26 +135,61 @@ SDC_INLINE void split_quads(Vec value, F take) {
 #endif
 }
 
-// The same shuffle within every quad: picks 0 to 3 come from `a`, and 4 to 7 from `b`.
-template <int... Picks, int... Lane>
-SDC_INLINE Vec shuffle_quads(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-  constexpr int picks[] = {(Picks % 4 + Picks / 4 * kLanes)...};
+// Lane i takes element `Pick::of(i)` of `a` and `b` laid end to end.
+template <class Pick, class V, int... Lane>
+SDC_INLINE V shuffle(V a, V b, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (Lane / 4 * 4 + picks[Lane % 4])...);
+  return __builtin_shufflevector(a, b, Pick::of(Lane)...);
 #else
-  return __builtin_shuffle(a, b, IntVec{(Lane / 4 * 4 + picks[Lane % 4])...});
+  return __builtin_shuffle(a, b, IntVec{Pick::of(Lane)...});
 #endif
 }
+template <class Pick, class V>
+SDC_INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// The same shuffle within every quad: picks 0 to 3 come from `a`, and 4 to 7 from `b`.
+template <int... Picks>
+struct WithinQuads {
+  static constexpr int of(int lane) {
+    constexpr int picks[] = {(Picks % 4 + Picks / 4 * kLanes)...};
+    return lane / 4 * 4 + picks[lane % 4];
+  }
+};
+
+// The even quads, or the odd ones.
+template <int Parity>
+struct AlternateQuads {
+  static constexpr int of(int lane) { return lane / 4 * 8 + Parity * 4 + lane % 4; }
+};
 
 // Transposes the 4x4 block that the four vectors form in each quad.
-SDC_INLINE void transpose_quads(Vec (&v)[4]) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  const Vec low01 = shuffle_quads<0, 4, 1, 5>(v[0], v[1], lanes), high01 = shuffle_quads<2, 6, 3, 7>(v[0], v[1], lanes);
-  const Vec low23 = shuffle_quads<0, 4, 1, 5>(v[2], v[3], lanes), high23 = shuffle_quads<2, 6, 3, 7>(v[2], v[3], lanes);
-  v[0] = shuffle_quads<0, 1, 4, 5>(low01, low23, lanes);
-  v[1] = shuffle_quads<2, 3, 6, 7>(low01, low23, lanes);
-  v[2] = shuffle_quads<0, 1, 4, 5>(high01, high23, lanes);
-  v[3] = shuffle_quads<2, 3, 6, 7>(high01, high23, lanes);
+SDC_INLINE void transpose_quads(Vec* v) {
+  using Low = WithinQuads<0, 4, 1, 5>;
+  using High = WithinQuads<2, 6, 3, 7>;
+  const Vec low01 = shuffle<Low>(v[0], v[1]), high01 = shuffle<High>(v[0], v[1]);
+  const Vec low23 = shuffle<Low>(v[2], v[3]), high23 = shuffle<High>(v[2], v[3]);
+  v[0] = shuffle<WithinQuads<0, 1, 4, 5>>(low01, low23);
+  v[1] = shuffle<WithinQuads<2, 3, 6, 7>>(low01, low23);
+  v[2] = shuffle<WithinQuads<0, 1, 4, 5>>(high01, high23);
+  v[3] = shuffle<WithinQuads<2, 3, 6, 7>>(high01, high23);
+}
+
+// Transposes the square that the vectors form: first within the quads, and then the quads themselves.
+SDC_INLINE void transpose_square(Vec (&v)[kLanes]) {
+  constexpr int kQuads = kLanes / 4;
+  SDC_UNROLL for (int i = 0; i < kLanes; i += 4) transpose_quads(v + i);
+  SDC_UNROLL for (int round = 1; round < kQuads; round *= 2) {
+    SDC_UNROLL for (int i = 0; i < 4; ++i) {
+      Vec dealt[kQuads];
+      SDC_UNROLL for (int pair = 0; pair < kQuads / 2; ++pair) {
+        dealt[pair] = shuffle<AlternateQuads<0>>(v[8 * pair + i], v[8 * pair + 4 + i]);
+        dealt[pair + kQuads / 2] = shuffle<AlternateQuads<1>>(v[8 * pair + i], v[8 * pair + 4 + i]);
+      }
+      SDC_UNROLL for (int quad = 0; quad < kQuads; ++quad) v[4 * quad + i] = dealt[quad];
+    }
+  }
 }
 
 // Calls `f` with `value` as a compile-time constant. The last option stands for any value not listed.

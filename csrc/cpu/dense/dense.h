@@ -7,8 +7,8 @@
 
 namespace sdc {
 
-// A pass as a product: `depth` source channels are summed into `width` result channels. The forward pass and the
-// weight gradient have filters across the panels; the input gradient is `transposed` and sums over them.
+// A pass as a product: `depth` source channels are summed into `width` result channels. The forward pass has filters
+// across the panels; the input gradient is `transposed` and sums over them. A weight gradient is laid out as either.
 class Dense {
  public:
   // `work(radius)` is the multiplications for one pixel of one connection.
@@ -70,27 +70,15 @@ class Dense {
 
   // Packs these steps of a panel's sum as [tap][step][kPanel], scaled and with dead taps zeroed.
   void load_panel(Index group, Index panel, Span steps, float* to, Index tap_stride) const {
-    const Channels columns = results(group).part({panel * kPanel, (panel + 1) * kPanel});
-    if (transposed) {
-      // Here the filters are the rows, and the input channels fill the lanes. Adjacent filters go in one copy.
-      const View kernels{p.w.data, p.w.dtype, p.filters(), p.taps(), 0, p.w.row, p.w.channel, p.w.pixel};
-      const Channels sorted = filters(group);
-      for (Index slot = steps.begin, count; slot < steps.end; slot += count) {
-        for (count = 1; slot + count < steps.end && sorted[slot + count] == sorted[slot] + count;) ++count;
-        load_maps(kernels, 0, {panel * kPanel, columns.count},
-                  panel_maps({sorted[slot], sorted[slot] + count}, to + (slot - steps.begin) * kPanel, tap_stride));
-      }
-    } else {
-      load_maps(p.w, 0, columns, panel_maps(steps, to, tap_stride));
-    }
+    copy_panel(load_maps, p.w, group, panel_columns(panel), steps, to, tap_stride);
     select(group, panel, steps, to, tap_stride);
   }
 
   // The reverse of `load_panel`, for a weight gradient.
   void store_panel(Index group, Index panel, Span steps, float* from, Index tap_stride) const {
     select(group, panel, steps, from, tap_stride);
-    const Index end = std::min((panel + 1) * kPanel, p.dw.accumulate ? order(group).live(0) : width);
-    store_maps(p.dw, 0, filters(group).part({panel * kPanel, end}), panel_maps(steps, from, tap_stride));
+    const Span changed{0, p.dw.accumulate && !transposed ? order(group).live(0) : width};
+    copy_panel(store_maps, p.dw, group, panel_columns(panel) & changed, steps, from, tap_stride);
   }
 
   // Fills whole blocks of `to` with the bias of these result channels, or with zeros. The input gradient has none.
@@ -100,34 +88,65 @@ class Dense {
   }
 
   // Whether `drop_filters` can have work to do.
-  bool drops_filters() const { return p.per == Per::kSample || p.y.dtype == Dtype::kFloat16; }
+  bool drops_filters() const { return p.per == Per::kSample || (p.y.dtype == Dtype::kFloat16 && !p.whole); }
 
-  // Replaces some filters' maps with their bias, or with zero: those of filters with no taps, whose gradient
-  // overflows in float16, and with per-sample radii those that this sample does not keep whole.
-  void drop_filters(Index group, Index sample, Span slots, const Maps& maps, const float* bias = nullptr) const {
-    if (!drops_filters()) return;
-    for (Index slot = slots.begin; slot < std::min(slots.end, p.group_filters); ++slot) {
-      const bool dropped = p.per == Per::kSample ? p.radius(sample, filters(group)[slot], 0) < p.outer_ring()
-                                                 : order(group).radius(slot) < 0;
-      if (dropped) maps.fill_lane(slot - slots.begin, bias ? bias[slot - slots.begin] : 0.0f);
+  // The radii that one sample gives the block of filters from this slot on.
+  IntVec sample_radii(Index group, Index sample, Index slot) const {
+    if (p.per != Per::kSample) return order(group).radii(slot);
+    const Channels block = filters(group).part({slot, slot + kLanes});
+    if (p.radii && block.consecutive() && block.count == kLanes) {
+      return load<IntVec>(p.radii + sample * p.filters() + block.first);
     }
+    IntVec radii = IntVec{} - 1;
+    for (Index lane = 0; lane < block.count; ++lane) radii[lane] = p.radius(sample, block[lane], 0);
+    return radii;
   }
 
- private:
-  Maps panel_maps(Span steps, float* data, Index tap_stride) const {
-    return {data, {steps, {0, p.taps()}}, kPanel, tap_stride, kLanes};
-  }
-
-  void select(Index group, Index panel, Span steps, float* data, Index tap_stride) const {
-    for (Index step = steps.begin; step < steps.end; ++step, data += kPanel) {
-      for (Index lane = 0; lane < kPanel; lane += kLanes) {
-        taps.select(data + lane, tap_stride, radii(group, panel * kPanel + lane, step));
+  // Replaces with their bias, or with zero, the maps of the filters to which this sample gives a radius below `ring`.
+  // Other kinds of radii need that only for filters with no taps, whose gradient overflows in float16.
+  void drop_filters(Index group, Index sample, int ring, Span slots, const Maps& maps,
+                    const float* bias = nullptr) const {
+    if (!drops_filters()) return;
+    for (Index lane = 0; lane < std::min(slots.end, p.group_filters) - slots.begin; lane += kLanes) {
+      const IntVec kept = sample_radii(group, sample, slots.begin + lane) >= (p.per == Per::kSample ? ring : 0);
+      if (!any(~kept)) continue;
+      const Vec other = bias ? load(bias + lane) : Vec{};
+      const Maps block = maps.shifted(lane / kLanes * maps.block);
+      for (Index y = 0; y < block.rect.rows.size(); ++y) {
+        float* at = block.data + y * block.row;
+        for (Index x = block.rect.cols.size(); x > 0; --x, at += block.pixel) store(at, kept ? load(at) : other);
       }
     }
   }
 
-  IntVec radii(Index group, Index column, Index step) const {
-    if (column >= width) return IntVec{} - 1;
+  Span panel_columns(Index panel) const { return {panel * kPanel, std::min((panel + 1) * kPanel, width)}; }
+
+ private:
+  template <class Copy>
+  void copy_panel(Copy copy, const View& w, Index group, Span columns, Span steps, float* data,
+                  Index tap_stride) const {
+    const auto maps = [&](Span rows, float* at) { return Maps{at, {rows, {0, p.taps()}}, kPanel, tap_stride, kLanes}; };
+    const Channels sorted = filters(group);
+    if (!transposed) return copy(w, 0, sorted.part(columns), maps(steps, data));
+    // Here the filters are the rows, and the input channels fill the lanes. Adjacent filters go in one copy.
+    const View kernels{w.data, w.dtype, p.filters(), p.taps(), 0, w.row, w.channel, w.pixel, w.accumulate};
+    for (Index slot = steps.begin, count; slot < steps.end; slot += count) {
+      for (count = 1; slot + count < steps.end && sorted[slot + count] == sorted[slot] + count;) ++count;
+      copy(kernels, 0, {columns.begin, columns.size()},
+           maps({sorted[slot], sorted[slot] + count}, data + (slot - steps.begin) * kPanel));
+    }
+  }
+
+  void select(Index group, Index panel, Span steps, float* data, Index tap_stride) const {
+    if (p.whole) return;
+    for (Index lane = 0; lane < panel_columns(panel).size(); lane += kLanes) {
+      for (Index step = steps.begin; step < steps.end; ++step) {
+        taps.select(data + (step - steps.begin) * kPanel + lane, tap_stride, radii(group, panel * kPanel + lane, step));
+      }
+    }
+  }
+
+  SDC_INLINE IntVec radii(Index group, Index column, Index step) const {
     if (p.per != Per::kConnection)
       return transposed ? IntVec{} + order(group).radius(step) : order(group).radii(column);
     IntVec radii = IntVec{} - 1;
@@ -142,72 +161,73 @@ class Dense {
   std::vector<double> work_;  // By radius, from -1.
 };
 
-// Gives a task its packed weights: from a buffer that all tasks share, or packed just before their one use.
-template <class Pack>
-struct PanelSource {
-  Pack& pack;
-  float* buffer;
-  Index group, stride;  // The stride is 0 for a private buffer.
-
-  const float* operator()(Index panel) const {
-    if (stride == 0) pack(group, panel, buffer);
-    return buffer + panel * stride;
+// All the panels of all the groups, packed by `pack(group, panel, to)` for every task to read, or none of them.
+class SharedPanels {
+ public:
+  template <class Pack>
+  SharedPanels(const Dense& d, bool wanted, Index panel_floats, Pack pack)
+      : panels_(d.panels()), floats_(wanted ? panel_floats : 0), data_({d.p.groups, panels_, floats_}) {
+    parallel_for(d.p.threads, wanted ? d.p.groups * panels_ : 0,
+                 [&](Index i) { pack(i / panels_, i % panels_, data_ + i * floats_); });
   }
+
+  explicit operator bool() const { return floats_ > 0; }
+  const float* operator()(Index group, Index panel) const { return data_ + (group * panels_ + panel) * floats_; }
+
+ private:
+  const Index panels_, floats_;
+  const Scratch data_;
 };
 
-// Runs `task(group, region, panels, weights)` over a forward pass or an input gradient. With `share_weights`, all
-// panels are packed first and a task takes them all. Otherwise there are few regions, and tasks divide the panels.
-// `pack_cost` is what packing one connection costs, counted in copies of one channel of one position.
-template <class Pack, class Task>
-void for_each_task(const Dense& d, Grid grid, bool share_weights, Index panel_floats, double pack_cost, Pack pack,
-                   Task task) {
-  const Index threads = d.p.threads, groups = d.p.groups, panels = d.panels();
+// Runs `task(group, region, panels)` over a forward pass or an input gradient. `pack_cost` is what it costs a task to
+// pack one connection, counted in copies of one channel of one position. It is 0 if the weights are shared: then a
+// task takes all the panels. Otherwise there are few regions, and tasks divide the panels.
+template <class Task>
+void for_each_task(const Dense& d, Grid grid, double pack_cost, Task task) {
+  const Index threads = d.p.threads, groups = d.p.groups;
   // Each part of the panels copies the source again, and each region packs the weights again: make the two equal.
-  const double ideal = share_weights ? 1 : std::sqrt(pack_cost * threads * d.width / (groups * grid.positions()));
+  const double ideal = std::sqrt(pack_cost * threads * d.width / (groups * grid.positions()));
   const Index most = threads / std::gcd(threads, grid.count() * groups);
   Index parts = 1;
-  while (parts < std::min(most, panels) && (parts < ideal || most % parts)) ++parts;
+  while (parts < std::min(most, d.panels()) && (parts < ideal || most % parts)) ++parts;
   grid.balance(threads, groups * parts);
-  const Scratch shared({share_weights, groups, panels, panel_floats});
-  if (share_weights) {
-    parallel_for(threads, groups * panels, [&](Index i) { pack(i / panels, i % panels, shared + i * panel_floats); });
-  }
   parallel_for(threads, grid.count() * groups * parts, [&](Index i) {
     const Index group = i / parts % groups;
-    const Scratch own({!share_weights, panel_floats});
-    const PanelSource<Pack> weights{pack, share_weights ? shared + group * panels * panel_floats : +own, group,
-                                    share_weights ? panel_floats : 0};
     const Span part = d.share_panels(group, parts, i % parts);
-    if (!part.empty()) task(group, grid[i / parts / groups], part, weights);
+    if (!part.empty()) task(group, grid[i / parts / groups], part);
   });
 }
 
-// A block of the weight gradient, held as [panel][tap][channel][kPanel].
+// A block of the weight gradient, held as [panel][tap][step][kPanel].
 struct GradientBlock {
   Index group;
-  Span channels, panels;
+  Span steps, panels;
 
   Span slots() const { return {panels.begin * kPanel, panels.end * kPanel}; }
-  Index tap_stride() const { return spread(channels.size() * kPanel); }
+  Index tap_stride() const { return spread(steps.size() * kPanel); }
 };
 
 // Runs `task(block, regions, sums)` over a weight gradient: blocks of at most `side` channels by `side` filters,
-// each summed over one or more ranges of the regions. The task overwrites `sums`, as far as taps are live.
+// each summed over one or more ranges of the regions. The task overwrites `sums`, as far as taps are live. With
+// `all_steps`, and a side that allows it, only the panels are divided.
 template <class Task>
-void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, Task task) {
+void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, bool all_steps, Task task) {
   const Problem& p = d.p;
-  const Index channel_blocks = ceil_div(d.depth, kPanel), side_panels = std::max<Index>(side / kPanel, 1);
-  Index channel_parts = ceil_div(channel_blocks, side_panels), panel_parts = ceil_div(d.panels(), side_panels);
+  const Index step_blocks = ceil_div(d.depth, kPanel), side_panels = std::max<Index>(side / kPanel, 1);
+  Index step_parts = ceil_div(step_blocks, side_panels), panel_parts = ceil_div(d.panels(), side_panels);
   Index splits = ceil_div(grid.count(), kRegionsPerSum);
   // More ranges cost less than smaller blocks do.
-  const auto blocks = [&] { return p.groups * channel_parts * panel_parts; };
-  // Sorting makes parts of the panels unequal, so they balance the threads only if there are many tasks.
-  const auto equal_tasks = [&] { return blocks() * splits / (blocks() * splits < 4 * p.threads ? panel_parts : 1); };
+  const auto blocks = [&] { return p.groups * step_parts * panel_parts; };
+  // Sorting makes parts of the filters unequal, so they balance the threads only if there are many tasks.
+  const Index& filter_parts = d.transposed ? step_parts : panel_parts;
+  const auto equal_tasks = [&] { return blocks() * splits / (blocks() * splits < 4 * p.threads ? filter_parts : 1); };
   while (!deals_evenly(equal_tasks(), p.threads)) {
     if (2 * (splits + 1) <= grid.count()) {
       ++splits;
-    } else if (channel_parts < channel_blocks) {
-      ++channel_parts;
+    } else if (d.transposed && panel_parts < d.panels()) {
+      ++panel_parts;
+    } else if (step_parts < step_blocks && !all_steps) {
+      ++step_parts;
     } else if (panel_parts < d.panels()) {
       ++panel_parts;
     } else {
@@ -216,17 +236,17 @@ void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, Task 
     }
   }
   const auto block_at = [&](Index i) {
-    const Span lanes = share(channel_blocks, channel_parts, i % channel_parts);
-    return GradientBlock{i / channel_parts / panel_parts,
+    const Span lanes = share(step_blocks, step_parts, i % step_parts);
+    return GradientBlock{i / step_parts / panel_parts,
                          {lanes.begin * kPanel, std::min(lanes.end * kPanel, d.depth)},
-                         share(d.panels(), panel_parts, i / channel_parts % panel_parts)};
+                         share(d.panels(), panel_parts, i / step_parts % panel_parts)};
   };
   const Index floats = checked_size({block_at(0).panels.size(), p.taps(), block_at(0).tap_stride()});
   const auto finish = [&](const GradientBlock& block, Index panel, float* sums) {
     const Index panel_floats = p.taps() * block.tap_stride();
     sums += (panel - block.panels.begin) * panel_floats;
     sum_parts(sums, panel_floats, splits, floats);
-    d.store_panel(block.group, panel, block.channels, sums, block.tap_stride());
+    d.store_panel(block.group, panel, block.steps, sums, block.tap_stride());
   };
   const Scratch shared({splits > 1, blocks(), splits, floats});
   parallel_for(p.threads, blocks() * splits, [&](Index i) {

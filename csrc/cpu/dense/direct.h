@@ -3,6 +3,9 @@
 // A task copies a region of the source maps into a padded buffer that fits the L2 cache. Pixels are the rows of the
 // product and sorted filters its columns, so a panel's sum runs over its own window only. In the input gradient the
 // filters are summed over, and each tap's sum stops at its last live filter. Taps that fall on padding are skipped too.
+//
+// With per-sample radii all samples share the panels: the sums go ring by ring, and between rings each sample's
+// filters that end there are dropped.
 #pragma once
 
 #include "dense.h"
@@ -46,6 +49,49 @@ __attribute__((noinline)) void multiply_pixels(const Pixels& pixels, const TapRu
   tile.write([&](int row) SDC_LAMBDA { return result + pixels.result[row]; }, true);
 }
 
+// Which positions along an axis a buffer holds. Under a large dilation the taps read stretches that lie far apart,
+// and what lies between them is left out.
+class Stretches {
+ public:
+  // What the phases' taps read, within `limit`. A tap that reads only outside `bounds` is never used.
+  Stretches(const Phase* phases, Index count, Span bounds, Span limit) {
+    for (const Phase* phase = phases; phase < phases + count; ++phase) {
+      for (Index tap = 0; tap < phase->taps; ++tap) {
+        if (phase->results_within(tap, bounds).empty()) continue;
+        spans_.push_back(Span{phase->source(0, tap), phase->source(phase->count - 1, tap) + 1} & limit);
+      }
+    }
+    std::sort(spans_.begin(), spans_.end(), [](Span a, Span b) { return a.begin < b.begin; });
+    std::size_t kept = 0;
+    for (const Span span : spans_) {
+      if (kept && span.begin <= spans_[kept - 1].end) {
+        spans_[kept - 1] = spans_[kept - 1] | span;
+      } else {
+        spans_[kept++] = span;
+      }
+    }
+    spans_.resize(kept);
+    for (const Span span : spans_) size_ += span.size();
+  }
+
+  const std::vector<Span>& spans() const { return spans_; }
+  Index size() const { return size_; }
+
+  // Where the buffer holds a position, or -1.
+  Index find(Index position) const {
+    Index before = 0;
+    for (const Span span : spans_) {
+      if (span.has(position)) return before + position - span.begin;
+      before += span.size();
+    }
+    return -1;
+  }
+
+ private:
+  std::vector<Span> spans_;
+  Index size_ = 0;
+};
+
 // The maps of a region's images, one after the other.
 struct Stack {
   Maps maps;
@@ -54,6 +100,48 @@ struct Stack {
   Stack(float* data, Rect rect, Index pixel) : maps(Maps::by_pixel(data, rect, pixel)), image(rect.area() * pixel) {}
   Maps operator[](Index i) const { return maps.shifted(i * image); }
 };
+
+// A copy of what a region reads of the source maps, `copies` times over.
+struct Source {
+  const Stretches rows, cols;
+  const Scratch data;
+  const Stack stack;
+
+  Source(Stretches down, Stretches across, Index images, Index pixel, Index copies = 1)
+      : rows(std::move(down)),
+        cols(std::move(across)),
+        data({copies, images, rows.size(), cols.size(), pixel}),
+        stack(data, {{0, rows.size()}, {0, cols.size()}}, pixel) {}
+
+  void load(const View& view, Span images, Channels channels) const {
+    for (Index image = images.begin; image < images.end; ++image) {
+      const Maps maps = stack[image - images.begin];
+      for (const Span ys : rows.spans()) {
+        for (const Span xs : cols.spans()) {
+          float* corner = maps.at(rows.find(ys.begin), cols.find(xs.begin));
+          load_maps(view, image, channels, {corner, {ys, xs}, maps.row, maps.pixel, maps.block});
+        }
+      }
+    }
+  }
+};
+
+// Cuts the results into regions that copy little more than they compute. `most` bounds their pixels; so does `budget`,
+// less what the halo adds, but not below `least`.
+inline Grid cut_regions(const Problem& p, const View& result, double budget, Index least, Index most) {
+  const auto copied = [](const Axis& axis, double length) {
+    return std::min<double>(axis.kernel, 1 + axis.halo() / length);
+  };
+  const Index limit = std::clamp<double>(budget, least, std::max(least, most));
+  const auto overhead = [&](Index least_rows) {
+    const Rect rect = Grid(p.batch, result.height, result.width, limit, least_rows)[0].rect;
+    return copied(p.down, rect.rows.size()) * copied(p.across, rect.cols.size());
+  };
+  const bool dilated = p.down.dilation * p.across.dilation > 1;
+  const Index least_rows = dilated && overhead(1) < overhead(2 * p.down.halo()) ? 1 : 2 * p.down.halo();
+  const Index pixels = dilated ? std::clamp<double>(2 * budget / overhead(least_rows), least, limit) : limit;
+  return Grid(p.batch, result.height, result.width, pixels, least_rows);
+}
 
 // Puts pixels that see the same taps next to each other, so that tiles at the border can skip the padding.
 inline std::vector<Pixels> tile_phase(const Phase& down, const Phase& across, Rect bounds, Index images,
@@ -70,7 +158,7 @@ inline std::vector<Pixels> tile_phase(const Phase& down, const Phase& across, Re
         for (Index x = begin; x < end; ++x) {
           Pixels& tile = tiles[filling];
           if (tile.count == 0 || x == begin) tile.taps = tile.taps | Rect{rows, cols};
-          tile.source[tile.count] = image * source.image + source.maps.offset(down.source(y, 0), across.source(x, 0));
+          tile.source[tile.count] = image * source.image + source.maps.offset(y * down.stride, x * across.stride);
           tile.result[tile.count] = image * result.image + result.maps.offset(down.out[y], across.out[x]);
           if (++tile.count == room) room = share(total, count, ++filling).size();
         }
@@ -80,38 +168,67 @@ inline std::vector<Pixels> tile_phase(const Phase& down, const Phase& across, Re
   return tiles;
 }
 
-// Adds one panel's share of one phase to the result.
-inline void multiply_phase(const Dense& d, Index group, Index panel, const Phase& down, const Phase& across,
-                           const std::vector<Pixels>& tiles, const Maps& source, const float* weights, float* result) {
+// One phase of a region: its pixels, and those of its taps that reach inside the image.
+struct PhasePlan {
+  struct Tap {
+    Index row, col;  // Among the phase's.
+    Index number, source;
+  };
+  std::vector<Pixels> tiles;
+  std::vector<Tap> taps;
+
+  PhasePlan(const Dense& d, const Phase& down, const Phase& across, Index images, const Source& source,
+            const Stack& result)
+      : tiles(tile_phase(down, across, d.source.bounds(), images, source.stack, result)) {
+    taps.reserve(down.taps * across.taps);
+    for (Index row = 0; row < down.taps; ++row) {
+      if (down.results_within(row, d.source.bounds().rows).empty()) continue;
+      for (Index col = 0; col < across.taps; ++col) {
+        if (across.results_within(col, d.source.bounds().cols).empty()) continue;
+        const Index at =
+            source.stack.maps.offset(source.rows.find(down.source(0, row)), source.cols.find(across.source(0, col)));
+        taps.push_back({row, col, down.tap[row] * d.p.across.kernel + across.tap[col], at});
+      }
+    }
+  }
+};
+
+// Adds one panel's share of some rings of one phase to the result.
+inline void multiply_phase(const Dense& d, Index group, Index panel, const PhasePlan& phase, Span rings,
+                           const float* source, const float* weights, float* result) {
   const Index tap_stride = spread(d.depth * kPanel);
   std::vector<TapRun> runs;
+  runs.reserve(phase.taps.size() + 2);
   for (const Index columns : {kPanel, kLanes}) {
     Index depth = 0;
     const auto flush = [&] {
-      for (Index i = 0; depth && i < static_cast<Index>(tiles.size()); ++i) {
-        with_tile_shape(tiles[i].count, columns, [&](auto rows, auto vectors) {
-          multiply_pixels<rows(), vectors()>(tiles[i], runs.data(), runs.data() + runs.size(), source.data, weights,
+      for (Index i = 0; depth && i < static_cast<Index>(phase.tiles.size()); ++i) {
+        with_tile_shape(phase.tiles[i].count, columns, [&](auto rows, auto vectors) {
+          multiply_pixels<rows(), vectors()>(phase.tiles[i], runs.data(), runs.data() + runs.size(), source, weights,
                                              result);
         });
       }
       runs.clear();
       depth = 0;
     };
-    for (Index row = 0; row < down.taps; ++row) {
-      for (Index col = 0; col < across.taps; ++col) {
-        const Index tap = down.tap[row] * d.p.across.kernel + across.tap[col], ring = d.taps.ring(tap);
-        if (round_up(d.live_columns(group, panel, ring), kLanes) != columns) continue;
-        const Index a = row * down.dilation * source.row + col * across.dilation * source.pixel;
-        for (Index step = 0, live = d.live_depth(group, ring); step < live; step += kDepth) {
-          const Index steps = std::min(kDepth, live - step);
-          if (depth + steps > 2 * kDepth) flush();
-          runs.push_back({{a + step, tap * tap_stride + step * kPanel, steps}, row, col});
-          depth += steps;
-        }
+    for (const PhasePlan::Tap& tap : phase.taps) {
+      const Index ring = d.taps.ring(tap.number);
+      if (!rings.has(ring) || round_up(d.live_columns(group, panel, ring), kLanes) != columns) continue;
+      for (Index step = 0, live = d.live_depth(group, ring); step < live; step += kDepth) {
+        const Index steps = std::min(kDepth, live - step);
+        if (depth + steps > 2 * kDepth) flush();
+        runs.push_back({{tap.source + step, tap.number * tap_stride + step * kPanel, steps}, tap.row, tap.col});
+        depth += steps;
       }
     }
     flush();
   }
+}
+
+// The rings go in this many rounds: one for each if the radii differ between samples.
+inline Index rounds(const Problem& p) { return p.per == Per::kSample ? p.outer_ring() + 1 : 1; }
+inline Span rings_of_round(const Problem& p, Index round) {
+  return p.per == Per::kSample ? Span{round, round + 1} : Span{0, p.outer_ring() + 1};
 }
 
 // The forward pass, or the input gradient if `transposed`.
@@ -120,18 +237,21 @@ inline void convolve(const Problem& p, bool transposed) {
   const Index tap_stride = spread(d.depth * kPanel), pixel = spread(d.depth);
   const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
   const double density = transposed ? 1 / strides : strides;  // Source pixels for each result pixel.
-  const Index limit = std::clamp<double>(kSourceFloats / (pixel * density),
-                                         kLeastPixels * (transposed ? std::min(strides, 4.0) : 1), kMostPixels);
-  const Grid grid(p.batch, d.result.height, d.result.width, limit, 2 * p.down.halo());
+  // The input gradient keeps a copy of the source for each round.
+  const Index copies = transposed ? rounds(p) : 1;
+  const Grid grid = cut_regions(p, d.result, kSourceFloats / (pixel * density * copies),
+                                kLeastPixels * (transposed ? std::min(strides, 4.0) : 1), kMostPixels);
   const auto pack = [&](Index group, Index panel, float* to) {
     if (d.live_columns(group, panel, 0) == 0) return;
     // In pieces, so that selecting finds them in the L1 cache.
-    const Index depth = d.live_depth(group, 0), piece = ceil_div(kDepth, p.taps());
-    for (Index step = 0; step < depth; step += round_up(piece, 4)) {
-      d.load_panel(group, panel, {step, std::min(step + round_up(piece, 4), depth)}, to + step * kPanel, tap_stride);
+    const Index depth = d.live_depth(group, 0), piece = round_up(ceil_div(kDepth, p.taps()), kLanes);
+    for (Index step = 0; step < depth; step += piece) {
+      d.load_panel(group, panel, {step, std::min(step + piece, depth)}, to + step * kPanel, tap_stride);
     }
   };
-  const auto task = [&](Index group, const Region& region, Span panels, auto weights) {
+  const Index panel_floats = checked_size({p.taps(), tap_stride});
+  const SharedPanels shared(d, grid.count() > p.threads, panel_floats, pack);
+  for_each_task(d, grid, shared ? 0 : p.taps(), [&](Index group, const Region& region, Span panels) {
     const Phases phases(p.down, p.across, region.rect, transposed);
     const Index images = region.images.size();
     const Channels sources = d.sources(group).part({0, d.live_depth(group, 0)});
@@ -142,18 +262,25 @@ inline void convolve(const Problem& p, bool transposed) {
     const Index held = !d.result.interleaved()  ? 1
                        : d.results(group).order ? panels.size()
                                                 : std::min<Index>(panels.size(), 4);
-    const Scratch source_data({images, phases.sources.area(), pixel});
-    const Scratch result_data({region.size(), spread(held * kPanel)}), bias({held, kPanel});
-    const Stack source(source_data, phases.sources, pixel), result(result_data, region.rect, spread(held * kPanel));
-    for (Index i = 0; i < images; ++i) {
-      load_maps(d.source, region.images.begin + i, sources, source[i]);
-      if (transposed) d.drop_filters(group, 0, {0, sources.count}, source[i]);
-    }
-    std::vector<std::vector<Pixels>> tiles;
-    for (const Phase& down : phases.rows) {
-      for (const Phase& across : phases.cols) {
-        tiles.push_back(tile_phase(down, across, d.source.bounds(), images, source, result));
+    const auto stretches = [](const std::vector<Phase>& axis, Span bounds, Span limit) {
+      return Stretches(axis.data(), axis.size(), bounds, limit);
+    };
+    const Source source(stretches(phases.rows, d.source.bounds().rows, phases.sources.rows),
+                        stretches(phases.cols, d.source.bounds().cols, phases.sources.cols), images, pixel, copies);
+    const Scratch result_data({region.size(), spread(held * kPanel)}), bias({held, kPanel}),
+        own({!shared, panel_floats});
+    const Stack result(result_data, region.rect, spread(held * kPanel));
+    source.load(d.source, region.images, sources);
+    const Index copy_floats = transposed ? images * source.stack.image : 0;
+    for (Index round = 0; transposed && round < copies; ++round) {
+      if (round) std::copy_n(source.data + (round - 1) * copy_floats, copy_floats, source.data + round * copy_floats);
+      for (Index i = 0; i < images; ++i) {
+        d.drop_filters(group, region.images.begin + i, round, {0, sources.count}, source.stack[round * images + i]);
       }
+    }
+    std::vector<PhasePlan> plans;
+    for (const Phase& down : phases.rows) {
+      for (const Phase& across : phases.cols) plans.emplace_back(d, down, across, images, source, result);
     }
     for (Index first = panels.begin; first < panels.end; first += held) {
       const Index end = std::min(first + held, panels.end);
@@ -164,64 +291,91 @@ inline void convolve(const Problem& p, bool transposed) {
         for (Index lane = 0; lane < results.count; lane += kLanes) store(to + lane, load(bias + lane));
       }
       for (Index panel = first; panel < end; ++panel) {
-        const float* packed = weights(panel);
-        auto phase_tiles = tiles.begin();
-        for (const Phase& down : phases.rows) {
-          for (const Phase& across : phases.cols) {
-            multiply_phase(d, group, panel, down, across, *phase_tiles++, source.maps, packed,
-                           result.maps.data + (panel - first) * kPanel);
+        if (!shared) pack(group, panel, own);
+        const Index column = (panel - first) * kPanel;
+        for (Index round = rounds(p) - 1; round >= 0; --round) {
+          for (const PhasePlan& phase : plans) {
+            multiply_phase(d, group, panel, phase, rings_of_round(p, round), source.data + round * copy_floats,
+                           shared ? shared(group, panel) : +own, result.maps.data + column);
+          }
+          for (Index i = 0; !transposed && p.per == Per::kSample && i < images; ++i) {
+            d.drop_filters(group, region.images.begin + i, round, d.panel_columns(panel), result[i].shifted(column),
+                           bias + column);
           }
         }
       }
       for (Index i = 0; i < images; ++i) store_maps(d.result, region.images.begin + i, results, result[i]);
     }
-  };
-  for_each_task(d, grid, grid.count() > p.threads, checked_size({p.taps(), tap_stride}), p.taps(), pack, task);
+  });
 }
 
 // For each tap, channels are the rows of the product, sorted filters its columns, and pixels are summed over.
 inline void weight_gradient(const Problem& p) {
   const Dense d = plan(p, false);
-  const Grid grid(p.batch, p.down.out, p.across.out, kGradientPixels, 2 * p.down.halo());
-  for_each_gradient_block(d, grid, kGradientSide, [&](const GradientBlock& block, Span regions, float* sums) {
-    const Index tap_stride = block.tap_stride(), pixel = spread(block.channels.size());
+  const Grid grid = cut_regions(p, p.y, kGradientPixels, kGradientPixels, kGradientPixels);
+  for_each_gradient_block(d, grid, kGradientSide, false, [&](const GradientBlock& block, Span regions, float* sums) {
+    const Index tap_stride = block.tap_stride(), pixel = spread(block.steps.size());
     std::fill_n(sums, block.panels.size() * p.taps() * tap_stride, 0.0f);
-    const Channels channels = d.channels(block.group).part(block.channels);
+    const Channels channels = d.channels(block.group).part(block.steps);
     const Channels filters = d.filters(block.group).part(block.slots() & Span{0, d.order(block.group).live(0)});
     if (filters.count <= 0) return;
     std::vector<Run> runs;
     for (Index r = regions.begin; r < regions.end; ++r) {
       const Region region = grid[r];
       const Phase down = p.down.forward(region.rect.rows), across = p.across.forward(region.rect.cols);
-      const Rect sources{down.sources(), across.sources()};
       const Index images = region.images.size(), panel_floats = spread(region.size() * kPanel);
-      const Rect inside = sources & p.x.bounds();  // Padding is never read.
-      const Scratch x_data({images, inside.area(), pixel}), dy_data({block.panels.size(), panel_floats});
-      const Stack x(x_data, inside, pixel), dy(dy_data, region.rect, kPanel);
-      for (Index i = 0; i < images; ++i) {
-        load_maps(p.x, region.images.begin + i, channels, x[i]);
-        for (Index lane = 0; lane < filters.count; lane += kPanel) {
-          load_maps(p.y, region.images.begin + i, filters.part({lane, lane + kPanel}),
-                    dy[i].shifted(lane / kPanel * panel_floats));
+      const auto [rows, cols] = p.x.bounds();  // Padding is never read.
+      const Source x(Stretches(&down, 1, rows, rows), Stretches(&across, 1, cols, cols), images, pixel);
+      const Scratch dy_data({block.panels.size(), panel_floats});
+      const Stack dy(dy_data, region.rect, kPanel);
+      const auto for_each_gradient_panel = [&](auto f) {
+        for (Index i = 0; i < images; ++i) {
+          for (Index lane = 0; lane < filters.count; lane += kPanel) {
+            f(region.images.begin + i, Span{lane, std::min(lane + kPanel, filters.count)},
+              dy[i].shifted(lane / kPanel * panel_floats));
+          }
         }
-      }
-      for (Index tap = 0; tap < p.taps(); ++tap) {
+      };
+      const auto add_tap = [&](Index tap) {
         const Index row = tap / p.across.kernel, col = tap % p.across.kernel;
-        const Span ys = down.results_within(row, inside.rows), xs = across.results_within(col, inside.cols);
-        if (ys.empty() || xs.empty()) continue;
+        const Span ys = down.results_within(row, rows), xs = across.results_within(col, cols);
+        if (ys.empty() || xs.empty()) return;
+        const Maps& maps = x.stack.maps;
+        const Index corner =
+            maps.offset(x.rows.find(down.source(ys.begin, row)), x.cols.find(across.source(xs.begin, col)));
+        const Index step = across.stride * pixel;
         runs.clear();
         for (Index i = 0; i < images; ++i) {
           for (Index y = ys.begin; y < ys.end; ++y) {
-            runs.push_back({i * x.image + x.maps.offset(down.source(y, row), across.source(xs.begin, col)),
-                            i * dy.image + dy.maps.offset(down.out[y], across.out[xs.begin]), xs.size()});
+            const Run run{i * x.stack.image + corner + (y - ys.begin) * down.stride * maps.row,
+                          i * dy.image + dy.maps.offset(down.out[y], across.out[xs.begin]), xs.size()};
+            Run* last = runs.empty() ? nullptr : &runs.back();
+            if (last && last->a + last->depth * step == run.a && last->b + last->depth * kPanel == run.b) {
+              last->depth += run.depth;
+            } else {
+              runs.push_back(run);
+            }
           }
         }
         for (Index i = 0; i < block.panels.size(); ++i) {
           const Index columns = d.live_columns(block.group, block.panels.begin + i, d.taps.ring(tap));
           if (columns == 0) break;
-          multiply<true>({x_data, across.stride * pixel, dy_data + i * panel_floats,
-                          sums + (i * p.taps() + tap) * tap_stride, runs.data(), static_cast<Index>(runs.size()), true},
+          multiply<true>({x.data, step, dy_data + i * panel_floats, sums + (i * p.taps() + tap) * tap_stride,
+                          runs.data(), static_cast<Index>(runs.size()), true},
                          channels.count, columns);
+        }
+      };
+      x.load(p.x, region.images, channels);
+      for_each_gradient_panel(
+          [&](Index image, Span lanes, const Maps& maps) { load_maps(p.y, image, filters.part(lanes), maps); });
+      for (Index round = 0; round < rounds(p); ++round) {
+        if (p.per == Per::kSample) {
+          for_each_gradient_panel([&, first = block.slots().begin](Index image, Span lanes, const Maps& maps) {
+            d.drop_filters(block.group, image, round, {first + lanes.begin, first + lanes.end}, maps);
+          });
+        }
+        for (Index tap = 0; tap < p.taps(); ++tap) {
+          if (rings_of_round(p, round).has(d.taps.ring(tap))) add_tap(tap);
         }
       }
     }

@@ -7,12 +7,9 @@ namespace sdc::per_sample {
 
 // `together` threads take a sample each. If that is one, the threads share each sample instead.
 inline Problem one_sample(const Problem& p, Index sample, Index together) {
-  Problem one = p;
-  one.batch = 1;
+  Problem one = p.samples({sample, sample + 1});
   one.threads = p.threads / together;
   one.per = Per::kFilter;
-  one.radii += sample * p.filters();
-  for (View* view : {&one.x, &one.y, &one.dx}) *view = view->shifted(sample * view->image);
   return one;
 }
 
@@ -53,9 +50,9 @@ inline Problem inner_rings(const Problem& p, std::vector<int>& radii) {
   inner.radii = radii.data();
   inner.bias.data = inner.dbias.data = nullptr;
   inner.y.accumulate = inner.dx.accumulate = inner.dw.accumulate = true;
-  if (p.taps() == 9) {  // Only the centre remains, so there is less to pack.
-    for (Axis* axis : {&inner.down, &inner.across}) axis->kernel = 1, axis->padding -= 1;
-    for (View* view : {&inner.w, &inner.dw}) *view = view->shifted(4 * view->pixel), view->width = 1;
+  if (p.outer_ring() == 1) {  // Only the centre remains, so there is less to pack.
+    for (Axis* axis : {&inner.down, &inner.across}) axis->padding -= axis->halo() / 2, axis->kernel = 1;
+    for (View* view : {&inner.w, &inner.dw}) *view = view->shifted(p.taps() / 2 * view->pixel), view->width = 1;
   }
   return inner;
 }

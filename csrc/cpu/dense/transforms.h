@@ -1,7 +1,8 @@
 // Winograd's transforms for M results of a K-tap filter, on N = M + K - 1 points: 0, pairs +p and -p, and infinity.
 //
 //   y  = gather<M>(normalise(evaluate<K>(w)) * interpolate(x))
-//   dw = gather<K>(normalise(sum of evaluate<M>(dy) * interpolate(x)))
+//   dx = the same, from dy and the reversed w
+//   dw = the reverse of gather<K>(normalise(sum of evaluate<M>(x) * interpolate(dy)))
 //
 // `evaluate` is a polynomial's values at the points and `gather` its transpose. `interpolate` applies the points'
 // Lagrange polynomials, whose denominators `normalise` supplies. Each pair of points shares its even and odd parts.
@@ -15,10 +16,13 @@ template <int N>
 struct Points {
   static constexpr int kPairs = N / 2 - 1;
 
-  // Of all sixteenths, which are exact in float32, these amplify rounding errors least. A third pair would allow
-  // 7x7 kernels, but its errors come too close to the tolerance.
-  static_assert(kPairs == 2);
-  static constexpr double point(int pair) { return pair == 0 ? 11.0 / 16 : 23.0 / 16; }
+  // Of all sixteenths, which are exact in float32, these amplify rounding errors least, or within 2% of that. In two
+  // dimensions three pairs amplify them five times as much as two do, and a fourth pair would break the tolerance.
+  static_assert(kPairs == 2 || kPairs == 3);
+  static constexpr double point(int pair) {
+    if (kPairs == 2) return pair == 0 ? 11.0 / 16 : 23.0 / 16;
+    return pair == 0 ? 1.0 : pair == 1 ? 0.5 : 2.0;
+  }
 
   struct Tables {
     float power[kPairs][N] = {};
@@ -103,21 +107,99 @@ struct Points {
   };
 };
 
-// Applies a transform along both axes, from `get(row, col)` to `put(row, col, value)`.
-template <class Transform, class Get, class Put>
-SDC_INLINE void transform(Get get, Put put) {
-  constexpr int kIn = Transform::kIn, kOut = Transform::kOut;
-  Vec half[kOut][kIn];
-  SDC_ROLLED for (int row = 0; row < kIn; ++row) {
-    Vec in[kIn], out[kOut];
-    SDC_UNROLL for (int col = 0; col < kIn; ++col) in[col] = get(row, col);
-    Transform::apply(in, out);
-    SDC_UNROLL for (int col = 0; col < kOut; ++col) half[col][row] = out[col];
+// The five transforms of one axis, for M results of a K-tap filter.
+template <int M, int K>
+struct Line {
+  static constexpr int kResults = M, kPoints = M + K - 1;
+  using Interpolate = typename Points<kPoints>::Interpolate;
+  using EvaluateResults = typename Points<kPoints>::template Evaluate<M, false>;
+  using EvaluateKernel = typename Points<kPoints>::template Evaluate<K, true>;
+  using GatherResults = typename Points<kPoints>::template Gather<M, false>;
+  using GatherKernel = typename Points<kPoints>::template Gather<K, true>;
+};
+
+// A single tap needs no transform.
+template <>
+struct Line<1, 1> {
+  static constexpr int kResults = 1, kPoints = 1;
+  struct Interpolate {
+    static constexpr int kIn = 1, kOut = 1;
+    static SDC_INLINE void apply(const Vec* in, Vec* out) { out[0] = in[0]; }
+  };
+  using EvaluateResults = Interpolate;
+  using EvaluateKernel = Interpolate;
+  using GatherResults = Interpolate;
+  using GatherKernel = Interpolate;
+};
+
+// Seven taps on one set of points would round too badly, so they are the sum of two 4-tap filters: taps 0 to 3, and a
+// zero followed by taps 4 to 6. That zero makes the second filter's first point zero, which leaves 11.
+template <>
+struct Line<3, 7> {
+  static constexpr int kResults = 3, kPoints = 11;
+  using Half = Line<3, 4>;
+
+  // From the two halves' inputs to the points.
+  template <class T>
+  static SDC_INLINE void join(const Vec* first, const Vec* second, Vec* out) {
+    T::apply(second, out + 5);
+    T::apply(first, out);
   }
-  SDC_ROLLED for (int col = 0; col < kOut; ++col) {
-    Vec out[kOut];
-    Transform::apply(half[col], out);
-    SDC_UNROLL for (int row = 0; row < kOut; ++row) put(row, col, out[row]);
+
+  struct Interpolate {
+    static constexpr int kIn = 9, kOut = kPoints;
+    static SDC_INLINE void apply(const Vec* in, Vec* out) { join<Half::Interpolate>(in, in + 3, out); }
+  };
+  struct EvaluateResults {
+    static constexpr int kIn = 3, kOut = kPoints;
+    static SDC_INLINE void apply(const Vec* in, Vec* out) { join<Half::EvaluateResults>(in, in, out); }
+  };
+  struct EvaluateKernel {
+    static constexpr int kIn = 7, kOut = kPoints;
+    static SDC_INLINE void apply(const Vec* in, Vec* out) {
+      const Vec second[] = {Vec{}, in[4], in[5], in[6]};
+      join<Half::EvaluateKernel>(in, second, out);
+    }
+  };
+  struct GatherResults {
+    static constexpr int kIn = kPoints, kOut = 3;
+    static SDC_INLINE void apply(const Vec* in, Vec* out) {
+      Vec sums[6] = {in[0]};
+      SDC_UNROLL for (int i = 1; i < 6; ++i) sums[i] = in[i] + in[i + 5];
+      Half::GatherResults::apply(sums, out);
+    }
+  };
+  struct GatherKernel {
+    static constexpr int kIn = kPoints, kOut = 7;
+    static SDC_INLINE void apply(const Vec* in, Vec* out) {
+      Half::GatherKernel::apply(in + 5, out + 3);
+      Half::GatherKernel::apply(in, out);  // Overwrites the gradient of the zero.
+    }
+  };
+};
+
+// Applies one transform along each axis, from `get(row, col)` to `put(row, col, value)`.
+template <class Down, class Across, class Get, class Put>
+SDC_INLINE void transform(Get get, Put put) {
+  Vec half[Across::kOut][Down::kIn];
+  const auto transform_row = [&](int row) SDC_LAMBDA {
+    Vec in[Across::kIn], out[Across::kOut];
+    SDC_UNROLL for (int col = 0; col < Across::kIn; ++col) in[col] = get(row, col);
+    Across::apply(in, out);
+    SDC_UNROLL for (int col = 0; col < Across::kOut; ++col) half[col][row] = out[col];
+  };
+  const auto transform_col = [&](int col) SDC_LAMBDA {
+    Vec out[Down::kOut];
+    Down::apply(half[col], out);
+    SDC_UNROLL for (int row = 0; row < Down::kOut; ++row) put(row, col, out[row]);
+  };
+  // Unrolled, `half` stays in registers if most of it fits.
+  if constexpr (Across::kOut * Down::kIn <= kRegisters + 4) {
+    SDC_UNROLL for (int row = 0; row < Down::kIn; ++row) transform_row(row);
+    SDC_UNROLL for (int col = 0; col < Across::kOut; ++col) transform_col(col);
+  } else {
+    SDC_ROLLED for (int row = 0; row < Down::kIn; ++row) transform_row(row);
+    SDC_ROLLED for (int col = 0; col < Across::kOut; ++col) transform_col(col);
   }
 }
 

@@ -1,306 +1,326 @@
-// Winograd convolution for dense and grouped K x K layers with stride and dilation 1, in tiles of M x M results.
+// Winograd convolution for dense and grouped layers with stride 1.
 //
-// A task transforms a region of tiles, and then for each panel of filters does one small product for each of the
-// N x N points and transforms the sums back, so that nothing transformed leaves the caches. The points on the
-// border of that square depend on the outer ring alone, so narrower filters skip them: for 3x3, 20 of the 36.
+// A task transforms a region of tiles, and then for each panel does one small product for each point and transforms
+// the sums back, so that nothing transformed leaves the caches. The first and last points of an axis depend on its
+// outermost taps alone, so narrower filters skip them: for 3x3, 20 of the 36. Both gradients start from the same
+// transform of the output gradient, and share it if the layer is narrow enough.
 //
-// With per-sample radii, this computes the filters that a sample keeps whole and gives the others their bias.
+// With per-sample radii, this computes the filters that a sample keeps whole and gives the others their bias. What
+// the screen refuses is left unfinished.
 #pragma once
 
-#include "dense.h"
-#include "transforms.h"
+#include "screen.h"
 
-namespace sdc {
+namespace sdc::winograd {
 
-template <int M, int K>
-class Winograd {
+constexpr Index kSourceFloats = 48 << 10;  // A region's transformed source: under half of a small L2 cache.
+constexpr Index kLeastTiles = 48;          // Fewer would not repay fetching each panel from the L3 cache.
+constexpr Index kSharedFloats = 3 << 20;   // Larger transformed weights would come from memory each time,
+constexpr Index kPrivateFloats = 5 << 19;  // so they are made afresh for regions of this size.
+constexpr Index kGradientTiles = 64;       // Repays reading and writing each sum of the weight gradient.
+constexpr Index kGradientSide = 128;       // Repays transforming both operands for each block of it.
+
+// The forward pass, or the gradients if `transposed`.
+class Pass {
  public:
-  // The forward pass, or the input gradient if `transposed`: the same with the kernel turned by half a circle.
-  static void convolve(const Problem& p, bool transposed) {
-    const Dense d = plan(p, transposed);
-    const Index point_stride = spread(d.depth * kPanel), panel_floats = checked_size({kPoints, point_stride});
-    const Index rows = ceil_div(d.result.height, M), cols = ceil_div(d.result.width, M);
-    const Index tile_floats = kPoints * d.depth;
-    Grid grid(p.batch, rows, cols, std::max(kLeastTiles, kSourceFloats / tile_floats), 2);
-    const bool share_weights = grid.count() > 2 * p.threads && p.groups * d.panels() * panel_floats <= kSharedFloats;
-    if (!share_weights) grid = Grid(p.batch, rows, cols, std::max(kLeastTiles, kPrivateFloats / tile_floats), 2);
-    const auto pack = [&](Index group, Index panel, float* to) {
-      transform_weights(d, group, panel, to, point_stride);
-    };
-    const auto task = [&](Index group, const Region& region, Span panels, auto weights) {
-      const Index tiles = region.size(), tile_stride = spread(d.depth);
-      const Index source_stride = spread(tiles * tile_stride), sum_stride = spread(tiles * kPanel);
-      const Scratch source({kPoints, source_stride}), sums({kPoints, sum_stride});
-      transform_source(d, group, {0, d.live_depth(group, 0)}, region, source, source_stride, tile_stride);
-      Results results(d, group, region, panels);
-      const Scratch staged({results.staged_floats()}), bias({panels.size(), kPanel});
-      results.attach(staged, bias);
-      for (Index panel = panels.begin; panel < panels.end; ++panel) {
-        const float* packed = weights(panel);
-        for (int point = 0; point < kPoints; ++point) {
-          const Index columns = d.live_columns(group, panel, ring(point));
-          const Index depth = columns ? d.live_depth(group, ring(point)) : 0;
-          float* to = sums + point * sum_stride;
-          if (depth == 0) std::fill_n(to, tiles * kPanel, 0.0f);
-          for (Index step = 0; step < depth; step += kDepth) {
-            const Run run{point * source_stride + step, point * point_stride + step * kPanel,
-                          std::min(kDepth, depth - step)};
-            multiply<false>({source, tile_stride, packed, to, &run, 1, step > 0}, tiles, columns);
-          }
-        }
-        results.add(panel, sums, sum_stride);
-      }
-    };
-    for_each_task(d, grid, share_weights, panel_floats, 1, pack, task);
+  Pass(const Problem& p, const Transforms& transforms, bool transposed, Screen& screen)
+      : transforms_(transforms),
+        screen_(screen),
+        tiling_{{p.down, transforms.down, transposed}, {p.across, transforms.across, transposed}},
+        points_(tiling_.points()),
+        d_(p, transposed, [&](int radius) { return products(radius); }),
+        // Eight points along each axis amplify the rounding of a sum most, so those sums are added in shorter runs.
+        run_(tiling_.down.points == 8 && points_ > 8 ? 32 : kDepth) {}
+
+  // Writes the output or the input gradient.
+  void convolve() const {
+    const Index tile_floats = points_ * d_.depth, threads = d_.p.threads;
+    Grid grid = tiling_.grid(d_.p.batch, std::max(kLeastTiles, kSourceFloats / tile_floats));
+    const bool share = grid.count() > 2 * threads && weights_fit();
+    if (!share) grid = tiling_.grid(d_.p.batch, std::max(kLeastTiles, kPrivateFloats / tile_floats));
+    const SharedPanels weights = pack_weights(share);
+    for_each_task(d_, grid, share ? 0 : 1, [&](Index group, const Region& region, Span panels) {
+      if (refused(region)) return;
+      const Source source(*this, group, region, {0, d_.live_depth(group, 0)});
+      if (!refused(region)) write_results(source, panels, weights);
+    });
   }
 
-  // For each point, channels are the rows of the product, sorted filters its columns, and tiles are summed over.
-  static void weight_gradient(const Problem& p) {
-    const Dense d = plan(p, false);
-    const Grid grid(p.batch, ceil_div(p.down.out, M), ceil_div(p.across.out, M), kGradientTiles, 2);
-    for_each_gradient_block(d, grid, kGradientSide, [&](const GradientBlock& block, Span regions, float* kernels) {
-      const Index channels = block.channels.size(), tile_stride = spread(channels), point_stride = block.tap_stride();
-      const Span slots = block.slots() & Span{0, d.order(block.group).live(0)};
-      const Index panels = ceil_div(slots.size(), kPanel);
-      std::fill_n(kernels + panels * K * K * point_stride, (block.panels.size() - panels) * K * K * point_stride, 0.0f);
-      // With one region, each panel is finished at once and its sums need no place of their own.
-      const Index panel_stride = regions.size() > 1 ? kPoints * point_stride : 0;
-      const Scratch sums({panel_stride ? panels : 1, kPoints, point_stride});
-      for (Index r = regions.begin; panels && r < regions.end; ++r) {
-        const Region region = grid[r];
-        const Index tiles = region.size();
-        const Index x_stride = spread(tiles * tile_stride), dy_stride = spread(tiles * kPanel);
-        const Scratch x({kPoints, x_stride}), dy({kPoints, dy_stride});
-        transform_source(d, block.group, block.channels, region, x, x_stride, tile_stride);
-        for_each_gradient_panel(d, block.group, slots, region, dy, dy_stride, [&](Index i) {
-          float* panel_sums = sums + i * panel_stride;
-          for (int point = 0; point < kPoints; ++point) {
-            const Index columns = d.live_columns(block.group, block.panels.begin + i, ring(point));
-            float* to = panel_sums + point * point_stride;
-            const Run run{point * x_stride, point * dy_stride, tiles};
-            if (columns) {
-              multiply<true>({x, tile_stride, dy, to, &run, 1, r > regions.begin}, channels, columns);
-            } else if (r == regions.begin) {
-              std::fill_n(to, channels * kPanel, 0.0f);
-            }
+  // Writes the weight gradient, and the input gradient if asked.
+  void gradients(bool with_input) const {
+    Grid grid = tiling_.grid(d_.p.batch, std::min(kGradientTiles, run_));
+    const bool together = with_input && std::max(d_.depth, d_.width) <= kGradientSide &&
+                          grid.count() >= 2 * d_.p.threads && weights_fit();
+    if (with_input && !together) convolve();
+    if (together) grid.balance(d_.p.threads);
+    const std::uint64_t reaching = taps_that_reach(d_.p);
+    const SharedPanels weights = pack_weights(together);
+    for_each_gradient_block(
+        d_, grid, kGradientSide, together, [&](const GradientBlock& block, Span regions, float* to) {
+          std::fill_n(to, block.panels.size() * d_.p.taps() * block.tap_stride(), 0.0f);
+          // With one region, each panel is finished at once and its sums need no place of their own.
+          const Index panel_stride = regions.size() > 1 ? points_ * block.tap_stride() : 0;
+          const Scratch sums({panel_stride ? block.panels.size() : 1, points_, block.tap_stride()});
+          for (Index r = regions.begin; r < regions.end; ++r) {
+            if (together ? refused(grid[r]) : screen_.refuses_weight_gradient()) continue;
+            const Source dy(*this, block.group, grid[r], block.steps & Span{0, d_.live_depth(block.group, 0)});
+            if (together && !refused(grid[r])) write_results(dy, block.panels, weights);
+            if (screen_.refuses_weight_gradient()) continue;
+            add_to_sums(dy, block, sums, panel_stride, r == regions.begin, r + 1 == regions.end ? to : nullptr);
           }
-          if (r + 1 < regions.end) return;
-          float* to = kernels + i * K * K * point_stride;
-          for (Index at = 0; at < channels * kPanel; at += kLanes) {
-            transform<typename P::template Gather<K, true>>(
-                [&](int row, int col) SDC_LAMBDA { return load(panel_sums + (row * N + col) * point_stride + at); },
-                [&](int row, int col, Vec v) SDC_LAMBDA { store(to + (row * K + col) * point_stride + at, v); });
+          for (Index i = 0; i < block.panels.size() * d_.p.taps(); ++i) {
+            if (!(reaching >> i % d_.p.taps() & 1)) std::fill_n(to + i * block.tap_stride(), block.tap_stride(), 0.0f);
           }
         });
-      }
-    });
+    screen_.finish();
   }
 
  private:
-  static constexpr int N = M + K - 1, kPoints = N * N;
-  using P = Points<N>;
+  // A region of the source, with these of a group's channels, transformed and screened.
+  struct Source {
+    const Index group;
+    const Span lanes;
+    const TileRows tiles;
+    const Index row_stride, point_stride;
+    const Scratch data;
+    std::vector<Peaks> peaks;  // For each image.
 
-  static constexpr Index kSourceFloats = 48 << 10;  // A region's transformed source: under half of a small L2 cache.
-  static constexpr Index kLeastTiles = 48;          // Fewer would not repay fetching each panel from the L3 cache.
-  static constexpr Index kSharedFloats = 3 << 20;   // Larger transformed weights would come from memory each time,
-  static constexpr Index kPrivateFloats = 5 << 19;  // so they are made afresh for regions of this size.
-  static constexpr Index kGradientTiles = 64;       // Repays reading and writing each sum of the weight gradient.
-  static constexpr Index kGradientSide = 128;       // Repays transforming both operands for each block of it.
+    Transformed transformed() const { return {data, point_stride, row_stride}; }
 
-  static constexpr Index ring(int point) {
-    const int row = point / N, col = point % N;
-    return row == 0 || row == N - 1 || col == 0 || col == N - 1 ? K / 2 : 0;
+    Source(const Pass& pass, Index group, const Region& region, Span lanes)
+        : group(group),
+          lanes(lanes),
+          tiles(pass.tiling_, region),
+          row_stride(spread(lanes.size())),
+          point_stride(spread(tiles.size() * row_stride)),
+          data({pass.points_, point_stride}) {
+      peaks.reserve(region.images.size());
+      for (Index image = region.images.begin; image < region.images.end; ++image) pass.transform_source(*this, image);
+    }
+  };
+
+  // The multiplications for one result of one connection.
+  double products(int radius) const {
+    const auto live = [&](const TileAxis& axis) { return axis.points - (radius < axis.kernel / 2 ? 2.0 : 0.0); };
+    return radius < 0 ? 0 : live(tiling_.down) * live(tiling_.across) / (tiling_.down.size * tiling_.across.size);
   }
 
-  static Dense plan(const Problem& p, bool transposed) {
-    return Dense(p, transposed, [](int radius) {
-      return (radius < 0 ? 0.0 : radius < K / 2 ? (N - 2) * (N - 2) : kPoints) / (M * M);
+  // Calls `f(point, ring, rows)` for each point, with the ring that it needs live and the rows of its product.
+  template <class F>
+  void for_each_point(const TileRows& tiles, F f) const {
+    const int height = tiling_.down.points, width = tiling_.across.points;
+    for (int row = 0; row < height; ++row) {
+      for (int col = 0; col < width; ++col) {
+        const int a = TileAxis::kind(row, height), b = TileAxis::kind(col, width);
+        f(row * width + col, a == 1 && b == 1 ? 0 : d_.p.outer_ring(), tiles.count(a, b));
+      }
+    }
+  }
+
+  bool refused(const Region& region) const {
+    for (Index image = region.images.begin; image < region.images.end; ++image) {
+      if (!screen_.refuses(tiling_.sample(image))) return false;
+    }
+    return true;
+  }
+
+  Index panel_floats() const { return checked_size({points_, spread(d_.depth * kPanel)}); }
+  bool weights_fit() const { return d_.p.groups * d_.panels() * panel_floats() <= kSharedFloats; }
+
+  SharedPanels pack_weights(bool wanted) const {
+    return SharedPanels(d_, wanted, panel_floats(), [&](Index group, Index panel, float* to) {
+      transform_weights(group, panel, {0, d_.live_depth(group, 0)}, to, spread(d_.depth * kPanel));
     });
   }
 
-  static Rect pixels(Rect tiles) {
-    return {{tiles.rows.begin * M, tiles.rows.end * M}, {tiles.cols.begin * M, tiles.cols.end * M}};
-  }
-
-  // Calls `f(tile, y, x)` for the tiles of one image of the region.
-  template <class F>
-  static SDC_INLINE void for_each_tile(const Region& region, Index image, F f) {
-    Index tile = (image - region.images.begin) * region.rect.area();
-    for (Index row = region.rect.rows.begin; row < region.rect.rows.end; ++row) {
-      for (Index col = region.rect.cols.begin; col < region.rect.cols.end; ++col) f(tile++, row * M, col * M);
-    }
-  }
-
-  // Transforms `blocks` blocks of the square at (y, x), reading zeros outside the maps.
-  template <class Transform>
-  static SDC_INLINE void transform_square(const Maps& maps, Index y, Index x, Index blocks, float* to,
-                                          Index point_stride) {
-    constexpr int kSize = Transform::kIn;
-    const Index row_stride = maps.row, pixel = maps.pixel, block = maps.block;
-    const Span rows = reach(y, 1, kSize, maps.rect.rows), cols = reach(x, 1, kSize, maps.rect.cols);
-    const float* from = maps.at(y, x);
-    const auto put = [&](int row, int col, Vec v) SDC_LAMBDA { store(to + (row * N + col) * point_stride, v); };
-    if (rows.size() == kSize && cols.size() == kSize) {
-      for (Index b = 0; b < blocks; ++b, from += block, to += kLanes) {
-        if (kSize == N && pixel > kLineFloats) {  // Channels-last: fetch what the next tile adds.
-          SDC_UNROLL for (int row = 0; row < N; ++row) prefetch_share<M>(maps.at(y + row, x + N), b);
-        }
-        transform<Transform>([&](int row, int col) SDC_LAMBDA { return load(from + row * row_stride + col * pixel); },
-                             put);
-      }
-      return;
-    }
-    const unsigned inside = cols.empty() ? 0 : (1u << cols.end) - (1u << cols.begin);
-    for (Index b = 0; b < blocks; ++b, from += block, to += kLanes) {
-      transform<Transform>(
-          [&](int row, int col) SDC_LAMBDA {
-            return (rows.has(row) ? inside : 0) >> col & 1 ? load(from + row * row_stride + col * pixel) : Vec{};
-          },
-          put);
-    }
-  }
-
   // Writes [point][step][kPanel].
-  static void transform_weights(const Dense& d, Index group, Index panel, float* to, Index point_stride) {
-    if (d.live_columns(group, panel, 0) == 0) return;
+  void transform_weights(Index group, Index panel, Span steps, float* to, Index point_stride) const {
+    const Index blocks = ceil_div(d_.live_columns(group, panel, 0), kLanes), taps = d_.p.taps();
     constexpr Index kSteps = 16, kTapStride = kSteps * kPanel + kLineFloats;
-    const Scratch kernels({K * K, kTapStride});
-    const float* first_tap = kernels + (d.transposed ? K * K - 1 : 0) * kTapStride;
-    const Index tap_stride = d.transposed ? -kTapStride : kTapStride, depth = d.live_depth(group, 0);
-    for (Index step = 0; step < depth; step += kSteps, to += kSteps * kPanel) {
-      const Span steps{step, std::min(step + kSteps, depth)};
-      d.load_panel(group, panel, steps, kernels, kTapStride);
-      for (Index at = 0; at < steps.size() * kPanel; at += kLanes) {
-        transform<typename P::template Evaluate<K, true>>(
-            [&](int row, int col) SDC_LAMBDA { return load(first_tap + (row * K + col) * tap_stride + at); },
-            [&](int row, int col, Vec v) SDC_LAMBDA { store(to + (row * N + col) * point_stride + at, v); });
-      }
+    const Scratch kernels({taps, kTapStride});
+    for (Index step = steps.begin; blocks && step < steps.end; step += kSteps, to += kSteps * kPanel) {
+      const Span part = steps & Span{step, step + kSteps};
+      d_.load_panel(group, panel, part, kernels, kTapStride);
+      transforms_.evaluate_kernels(part.size(), blocks, kernels + (d_.transposed ? taps - 1 : 0) * kTapStride,
+                                   d_.transposed ? -kTapStride : kTapStride, to, point_stride);
     }
   }
 
-  // Writes these of the group's source channels as [point][tile][channel].
-  static void transform_source(const Dense& d, Index group, Span lanes, const Region& region, float* to,
-                               Index point_stride, Index tile_stride) {
-    const Index top = d.transposed ? K - 1 - d.p.down.padding : d.p.down.padding;
-    const Index left = d.transposed ? K - 1 - d.p.across.padding : d.p.across.padding;
-    const auto [rows, cols] = pixels(region.rect);
-    const Rect rect{{rows.begin - top, rows.end - top + K - 1}, {cols.begin - left, cols.end - left + K - 1}};
-    const bool direct = usable_in_place(d.source, d.sources(group).part(lanes)) && !(d.transposed && d.drops_filters());
-    const Index piece = d.source.interleaved() || direct ? round_up(lanes.size(), kLanes) : kLineFloats;
-    const Scratch staged({!direct, rect.area(), spread(piece)});
-    for (Index image = region.images.begin; image < region.images.end; ++image) {
-      for (Index lane = lanes.begin; lane < lanes.end; lane += piece) {
-        const Span part{lane, std::min(lane + piece, lanes.end)};
-        const Channels channels = d.sources(group).part(part);
-        const Maps maps = direct ? in_place(d.source, image, channels) : Maps::by_pixel(staged, rect, spread(piece));
-        if (!direct) load_maps(d.source, image, channels, maps);
-        if (d.transposed) d.drop_filters(group, image, part, maps);
-        for_each_tile(region, image, [&](Index tile, Index y, Index x) SDC_LAMBDA {
-          transform_square<typename P::Interpolate>(maps, y - top, x - left, channels.blocks(),
-                                                    to + tile * tile_stride + lane - lanes.begin, point_stride);
-        });
-      }
+  // Marks the lanes of a block that hold one of `count` channels.
+  static SDC_INLINE IntVec lanes_within(Index count, Index block) {
+    return lane_numbers() < int(count - block * kLanes);
+  }
+
+  void transform_source(Source& source, Index image) const {
+    const Index group = source.group, sample = tiling_.sample(image);
+    const View sheet = tiling_.sheet(d_.source, image);
+    const Rect rect = tiling_.sources(tiling_.results(source.tiles.region.rect)) & sheet.bounds();
+    const bool drops = d_.transposed && d_.drops_filters();
+    const bool as_it_lies = usable_in_place(sheet, d_.sources(group).part(source.lanes)) && !drops;
+    // Planes are staged a few at a time, which the L1 cache holds.
+    const Index piece = sheet.interleaved() || as_it_lies ? round_up(source.lanes.size(), kLanes) : kPanel;
+    const Scratch staged({!as_it_lies, rect.area(), spread(piece)});
+    Peaks& peaks = source.peaks.emplace_back(rect);
+    for (Index lane = source.lanes.begin; lane < source.lanes.end; lane += piece) {
+      const Span part = source.lanes & Span{lane, lane + piece};
+      const Channels channels = d_.sources(group).part(part);
+      const Maps maps = as_it_lies ? in_place(sheet, 0, channels) : Maps::by_pixel(staged, rect, spread(piece));
+      if (!as_it_lies) load_maps(sheet, 0, channels, maps);
+      if (drops) d_.drop_filters(group, sample, d_.p.outer_ring(), part, maps);
+      peaks.add(maps, channels.blocks(), [&](Index block) SDC_LAMBDA {
+        const IntVec counted = lanes_within(channels.count, block);
+        return d_.transposed ? counted & (d_.order(group).radii(lane + block * kLanes) >= 0) : counted;
+      });
+      transforms_.interpolate(source.tiles, image, channels.blocks(), maps,
+                              source.transformed().shifted(lane - source.lanes.begin));
+    }
+    peaks.summarise();
+    // With a radius for each connection, whether a window is empty depends on each filter's own choice of channels.
+    const bool by_connection = d_.p.per == Per::kConnection;
+    const Channels all{group * d_.depth, d_.depth};
+    if ((by_connection && peaks.has_empty && !peaks.all_empty()) ||
+        Screen::has_gap(Screen::exponents(peaks, sheet, all, d_.transposed || by_connection), d_.source, sample, all)) {
+      screen_.refuse(sample);
     }
   }
 
-  // How many panels of a tensor's channels are staged together: for channels-last maps all, to pass over them once.
-  static Index staged_panels(const View& view, Index panels) { return view.interleaved() ? panels : 1; }
-
-  // Writes each panel of the output gradient in turn as [point][tile][kPanel], and calls `use` with its number.
-  template <class Use>
-  static void for_each_gradient_panel(const Dense& d, Index group, Span slots, const Region& region, float* to,
-                                      Index point_stride, Use use) {
-    const Channels filters = d.filters(group).part(slots);
-    const bool direct = usable_in_place(d.p.y, filters) && !d.drops_filters();
-    const Index panels = ceil_div(filters.count, kPanel), held = staged_panels(d.p.y, panels);
-    const Rect rect = pixels(region.rect);
-    const Index pixel = spread(held * kPanel);
-    const Scratch staged({!direct, region.images.size(), rect.area(), pixel});
-    for (Index i = 0; i < panels; ++i) {
-      const Channels panel = filters.part({i * kPanel, (i + 1) * kPanel});
-      for (Index image = region.images.begin; image < region.images.end; ++image) {
-        Maps maps = in_place(d.p.y, image, panel);
-        if (!direct) {
-          maps = Maps::by_pixel(staged + (image - region.images.begin) * rect.area() * pixel, rect, pixel);
-          if (i % held == 0) {
-            load_maps(d.p.y, image, filters.part({i * kPanel, (i + held) * kPanel}), maps);
-            d.drop_filters(group, image, Span{slots.begin + i * kPanel, slots.begin + (i + held) * kPanel} & slots,
-                           maps);
-          }
-          maps = maps.shifted(i % held * kPanel);
+  EmptyWindows find_empty_windows(Index group, Index image, const Peaks& peaks, Rect results) const {
+    // A tile of nothing but zeros is exact already.
+    if (peaks.all_empty() || !EmptyWindows::possible(tiling_, peaks, results)) return {};
+    const View dy = tiling_.sheet(d_.source, image);
+    const Order& order = d_.order(group);
+    const Channels filters = d_.filters(group);
+    const auto reaches = [&](Index y, Index x, int ring) {
+      for (Index slot = 0; slot < order.live(ring); ++slot) {
+        if (order.radius(slot) >= ring && element(dy, filters[slot] * dy.channel + y * dy.row + x * dy.pixel) != 0) {
+          return true;
         }
-        for_each_tile(region, image, [&](Index tile, Index y, Index x) SDC_LAMBDA {
-          transform_square<typename P::template Evaluate<M, false>>(maps, y, x, panel.blocks(), to + tile * kPanel,
-                                                                    point_stride);
-        });
       }
-      use(i);
+      return false;
+    };
+    const bool radii_differ = d_.transposed && !d_.p.whole && d_.p.per == Per::kFilter;
+    return EmptyWindows(d_, tiling_, peaks, results, radii_differ ? &reaches : nullptr);
+  }
+
+  // Writes one panel's sums for each point. Weights that are not shared are transformed here, a few steps at a time.
+  void multiply_panel(const Source& source, Index panel, const SharedPanels& shared, Transformed sums) const {
+    const Index group = source.group, depth = d_.live_depth(group, 0);
+    // Few tiles make little use of each weight, which should then stay in the nearest cache.
+    const Index piece = shared ? depth : std::min<Index>(run_, source.tiles.size() <= 16 ? 32 : 128);
+    const Index point_stride = spread((shared ? d_.depth : piece) * kPanel);
+    const Scratch own({!shared, points_, point_stride});
+    const float* weights = shared ? shared(group, panel) : +own;
+    for (Index first = 0; first == 0 || first < depth; first += std::max<Index>(piece, 1)) {
+      if (!shared) transform_weights(group, panel, {first, std::min(first + piece, depth)}, own, point_stride);
+      for_each_point(source.tiles, [&](Index point, int ring, Index rows) {
+        const Index columns = d_.live_columns(group, panel, ring);
+        const Index end = columns && rows ? std::min(d_.live_depth(group, ring), first + piece) : 0;
+        float* to = sums.data + point * sums.point;
+        if (first == 0)
+          std::fill(to + (end ? rows : 0) * kPanel, to + std::min(rows + 1, source.tiles.size()) * kPanel, 0.0f);
+        for (Index step = first; step < end; step += run_) {
+          const Run run{point * source.point_stride + step, point * point_stride + (step - first) * kPanel,
+                        std::min(run_, end - step)};
+          multiply<false>({source.data, source.row_stride, weights, to, &run, 1, step > 0}, rows, columns);
+        }
+      });
     }
   }
 
-  // Transforms a task's sums back, panel after panel, and writes them to the result.
-  class Results {
-   public:
-    Results(const Dense& d, Index group, const Region& region, Span panels)
-        : d_(d),
-          group_(group),
-          region_(region),
-          panels_(panels),
-          channels_(d.results(group).part({panels.begin * kPanel, panels.end * kPanel})),
-          direct_(usable_in_place(d.result, channels_) && (d.transposed || !d.drops_filters())),
-          held_(staged_panels(d.result, panels.size())),
-          rect_(pixels(region.rect)),
-          pixel_(spread(held_ * kPanel)) {}
-
-    Index staged_floats() const { return checked_size({!direct_, region_.images.size(), rect_.area(), pixel_}); }
-
-    void attach(float* staged, float* bias) {
-      staged_ = staged;
-      bias_ = bias;
-      d_.load_bias(channels_, bias);
+  void write_results(const Source& source, Span panels, const SharedPanels& weights) const {
+    const Index group = source.group;
+    const auto [images, tiles] = source.tiles.region;
+    const Rect rect = tiling_.results(tiles);
+    const Channels channels = d_.results(group).part({panels.begin * kPanel, panels.end * kPanel});
+    const bool drops = !d_.transposed && d_.p.per == Per::kSample;
+    const bool as_it_lies = usable_in_place(d_.result, channels) && !drops;
+    // Channels-last maps are written once all the channels of a pixel are there.
+    const Index held = d_.result.interleaved() ? panels.size() : 1, pixel = spread(held * kPanel);
+    const Index image_stride = held > 1 ? rect.area() * pixel : 0, sum_stride = spread(source.tiles.size() * kPanel);
+    const Scratch staged({!as_it_lies, held > 1 ? images.size() : 1, rect.area(), pixel});
+    const Scratch sum_data({points_, sum_stride}), biases({panels.size(), kPanel});
+    const Transformed sums{sum_data, sum_stride, kPanel};
+    d_.load_bias(channels, biases);
+    std::vector<EmptyWindows> windows;
+    windows.reserve(images.size());
+    for (Index image = images.begin; image < images.end; ++image) {
+      const Rect results = rect & tiling_.sheet(d_.result, image).bounds();
+      windows.push_back(find_empty_windows(group, image, source.peaks[image - images.begin], results));
     }
-
-    void add(Index panel, const float* sums, Index point_stride) const {
-      const Index i = panel - panels_.begin, first = i - i % held_;
-      const Channels channels = channels_.part({i * kPanel, (i + 1) * kPanel});
-      for (Index image = region_.images.begin; image < region_.images.end; ++image) {
-        const Maps held = Maps::by_pixel(staged_ + (direct_ ? 0 : image - region_.images.begin) * rect_.area() * pixel_,
-                                         rect_, pixel_);
-        const Maps maps = direct_ ? in_place(d_.result, image, channels) : held.shifted(i % held_ * kPanel);
-        const float* bias = bias_ + i * kPanel;
-        for_each_tile(region_, image, [&](Index tile, Index y, Index x) SDC_LAMBDA {
-          const Index rows = maps.rect.rows.end - y, cols = maps.rect.cols.end - x;
-          const Index row_stride = maps.row, pixel = maps.pixel;
-          for (Index lane = 0; lane < channels.count; lane += kLanes) {
-            const float* from = sums + tile * kPanel + lane;
-            float* to = maps.at(y, x) + lane;
-            const Vec offset = load(bias + lane);
-            transform<typename P::template Gather<M, false>>(
-                [&](int row, int col) SDC_LAMBDA { return load(from + (row * N + col) * point_stride); },
-                [&](int row, int col, Vec v) SDC_LAMBDA {
-                  if (row < rows && col < cols) store(to + row * row_stride + col * pixel, v + offset);
-                });
-          }
-        });
-        if (direct_ || i + 1 < first + held_) continue;
-        const Span slots{(panels_.begin + first) * kPanel, (panel + 1) * kPanel};
-        if (!d_.transposed) d_.drop_filters(group_, image, slots, held, bias_ + first * kPanel);
-        store_maps(d_.result, image, channels_.part({first * kPanel, (i + 1) * kPanel}), held);
+    for (Index i = 0; i < panels.size(); ++i) {
+      multiply_panel(source, panels.begin + i, weights, sums);
+      const Span slots = d_.panel_columns(panels.begin + i);
+      const Channels panel = d_.results(group).part(slots);
+      const float* bias = biases + i * kPanel;
+      for (Index image = images.begin; image < images.end; ++image) {
+        const View sheet = tiling_.sheet(d_.result, image);
+        const Maps all =
+            as_it_lies ? in_place(sheet, 0, channels)
+                       : Maps::by_pixel(staged + (image - images.begin) * image_stride, rect & sheet.bounds(), pixel);
+        const Maps maps = all.shifted(as_it_lies || held > 1 ? i * kPanel : 0);
+        transforms_.gather(source.tiles, image, panel.blocks(), sums, bias, maps);
+        for (Index lane = 0; lane < panel.count; lane += kLanes) {
+          const IntVec radii =
+              d_.transposed ? IntVec{} + int(d_.p.outer_ring()) : d_.order(group).radii(slots.begin + lane);
+          windows[image - images.begin].clear(maps.shifted(lane), radii, load(bias + lane));
+        }
+        if (drops) d_.drop_filters(group, tiling_.sample(image), d_.p.outer_ring(), slots, maps, bias);
+        if (!as_it_lies && (i + 1) % held == 0) store_maps(sheet, 0, held > 1 ? channels : panel, all);
       }
     }
+  }
 
-   private:
-    const Dense& d_;
-    const Index group_;
-    const Region region_;
-    const Span panels_;
-    const Channels channels_;
-    const bool direct_;
-    const Index held_;
-    const Rect rect_;
-    const Index pixel_;
-    float *staged_ = nullptr, *bias_ = nullptr;
-  };
+  // Adds a region to a block of the weight gradient, whose sums are [panel][point][filter][kPanel]. For each point,
+  // sorted filters are the rows of the product, input channels its columns, and tiles are summed over. After the
+  // last region the sums are transformed into `kernels`.
+  void add_to_sums(const Source& dy, const GradientBlock& block, float* sums, Index panel_stride, bool first,
+                   float* kernels) const {
+    if (dy.lanes.empty()) return;
+    const Index group = dy.group, stride = block.tap_stride(), taps = d_.p.taps();
+    const auto [images, tiles] = dy.tiles.region;
+    const Rect rect = tiling_.results(tiles);
+    const Index x_stride = spread(dy.tiles.size() * kPanel);
+    const Scratch staged({rect.area(), kPanel}), x({points_, x_stride});
+    std::vector<Peaks> peaks;
+    peaks.reserve(images.size());
+    for (Index image = images.begin; image < images.end; ++image) {
+      peaks.emplace_back(rect & tiling_.sheet(d_.p.x, image).bounds());
+    }
+    for (Index i = 0; i < block.panels.size(); ++i, sums += panel_stride) {
+      const Channels channels = d_.channels(group).part(d_.panel_columns(block.panels.begin + i));
+      for (Index image = images.begin; image < images.end; ++image) {
+        const View sheet = tiling_.sheet(d_.p.x, image);
+        const bool as_it_lies = usable_in_place(sheet, channels);
+        const Maps maps =
+            as_it_lies ? in_place(sheet, 0, channels) : Maps::by_pixel(staged, rect & sheet.bounds(), kPanel);
+        if (!as_it_lies) load_maps(sheet, 0, channels, maps);
+        peaks[image - images.begin].add(maps, channels.blocks(),
+                                        [&](Index b) SDC_LAMBDA { return lanes_within(channels.count, b); });
+        transforms_.evaluate(dy.tiles, image, channels.blocks(), maps, {x, x_stride, kPanel});
+      }
+      for_each_point(dy.tiles, [&](Index point, int ring, Index count) {
+        const Index rows = count ? (dy.lanes & Span{0, d_.live_depth(group, ring)}).size() : 0;
+        float* to = sums + point * stride;
+        if (first) std::fill(to + rows * kPanel, to + dy.lanes.size() * kPanel, 0.0f);
+        const Run run{point * dy.point_stride, point * x_stride, count};
+        if (rows) multiply<true>({dy.data, dy.row_stride, x, to, &run, 1, !first}, rows, channels.count);
+      });
+      if (!kernels) continue;
+      transforms_.gather_kernels(dy.lanes.size(), channels.blocks(), sums, stride,
+                                 kernels + ((i + 1) * taps - 1) * stride, -stride);
+    }
+    for (Index image = images.begin; image < images.end; ++image) {
+      peaks[image - images.begin].summarise();
+      screen_.note(tiling_, image, group, peaks[image - images.begin], dy.peaks[image - images.begin]);
+    }
+  }
+
+  const Transforms& transforms_;
+  Screen& screen_;
+  const Tiling tiling_;
+  const Index points_;
+  const Dense d_;
+  const Index run_;
 };
 
-}  // namespace sdc
+}  // namespace sdc::winograd

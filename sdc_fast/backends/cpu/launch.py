@@ -3,8 +3,9 @@
 import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from sdc_fast._core.levels import RingTable
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import Backward, Forward, Gradients, Needs, Picks, allocator
-from sdc_fast.backends.cpu import depthwise
+from sdc_fast.backends.cpu import overflow
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PERS = ("filter", "sample", "connection")
@@ -44,6 +45,29 @@ def thread_counter(problem: Problem) -> Callable[[], int]:
 
 
 def plan_forward(problem: Problem, variant: str) -> Forward:
+    def mend(y: Tensor, x: Tensor, w: Tensor, bias: Tensor | None, *radii: Any) -> None:
+        def redo(exact: str, factor: float) -> Sequence[Tensor]:
+            return [_bind_forward(problem, exact)(x * factor, w, None if bias is None else bias * factor, *radii)]
+
+        overflow.mend([y], variant, redo)
+
+    return _bind_forward(problem, variant, mend)
+
+
+def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
+    """One algorithm makes all the gradients: the one picked for the weight gradient, if that is needed."""
+    variant = picks[1] if needs[1] else picks[0]
+
+    def mend(gradients: Gradients, dy: Tensor, *rest: Any) -> None:
+        overflow.mend(
+            gradients, variant, lambda exact, factor: _bind_backward(problem, exact, needs)(dy * factor, *rest)
+        )
+
+    return _bind_backward(problem, variant, needs, mend)
+
+
+def _bind_forward(problem: Problem, variant: str, mend: Callable[..., None] | None = None) -> Forward:
+    """``mend`` gets the result and the operands if the arithmetic overflowed."""
     launch, threads = functools.partial(extension().forward, _plan(problem, variant)), thread_counter(problem)
     new_y, width = allocator(problem, problem.output_shape), problem.kernel_size[1]
 
@@ -51,7 +75,7 @@ def plan_forward(problem: Problem, variant: str) -> Forward:
         y, w_strides = new_y(), w.stride()
         if w_strides[2] != w_strides[3] * width:
             w, w_strides = _evenly_spaced(w)
-        launch(
+        overflowed = launch(
             threads(),
             levels.data_ptr(),
             rings.values.data_ptr(),
@@ -62,18 +86,18 @@ def plan_forward(problem: Problem, variant: str) -> Forward:
             _NO_BIAS if bias is None else (bias.data_ptr(), *bias.stride()),
             y.data_ptr(),
         )
+        if overflowed and mend:
+            mend(y, x, w, bias, levels, rings)
         return y
 
     return forward
 
 
-def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
-    """One algorithm makes all the gradients: the one picked for the weight gradient, if that is needed."""
-    variant = picks[1] if needs[1] else picks[0]
+def _bind_backward(problem: Problem, variant: str, needs: Needs, mend: Callable[..., None] | None = None) -> Backward:
     launch, threads = functools.partial(extension().backward, _plan(problem, variant)), thread_counter(problem)
     new_dx = allocator(problem, problem.input_shape) if needs[0] else None
     new_dw = allocator(problem, problem.weight_shape) if needs[1] else None
-    new_db = allocator(problem, (problem.out_channels,)) if needs[2] and variant in depthwise.ALGORITHMS else None
+    new_db = allocator(problem, (problem.out_channels,)) if needs[2] else None
     width = problem.kernel_size[1]
 
     def backward(dy: Tensor, x: Tensor, w: Tensor, levels: Tensor, rings: RingTable) -> Gradients:
@@ -81,7 +105,7 @@ def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
         w_strides = w.stride()
         if w_strides[2] != w_strides[3] * width:
             w, w_strides = _evenly_spaced(w)
-        launch(
+        overflowed = launch(
             threads(),
             levels.data_ptr(),
             rings.values.data_ptr(),
@@ -95,6 +119,8 @@ def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
             0 if dw is None else dw.data_ptr(),
             0 if db is None else db.data_ptr(),
         )
+        if overflowed and mend:
+            mend((dx, dw, db), dy, x, w, levels, rings)
         return dx, dw, db
 
     return backward

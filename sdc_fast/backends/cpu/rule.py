@@ -22,12 +22,23 @@ PRICES = {
     **depthwise.PRICES,
     "masked": {"product": 0.089, "run": 0.7, "move": 3.4, "weight": 14, "call": 1.2e6},  # On channels-last maps.
 }
+PRICES["direct-by-sample"] = PRICES["direct"]
 # The estimates are rough, and `masked` is never far from the baseline, so a doubtful case needs a lead. It needs more
 # on the dense kernels with at most FEW_CHANNELS, for which oneDNN has special ones. These, and the price of a masked
 # call, left the least shortfall below the floor on some 600 doubtful shapes.
 LEAD, FEW_CHANNELS_LEAD, FEW_CHANNELS = 1.7, 3.5, 4
 # Winograd's 6x6 points give a tile of this side for each kernel size.
-TILE_SIDES = {(3, 3): 4, (5, 5): 2}
+TILES = {
+    (3, 3): (4, 4),
+    (5, 5): (4, 4),
+    (7, 7): (3, 3),
+    (1, 3): (1, 6),
+    (1, 5): (1, 4),
+    (1, 7): (1, 2),
+    (3, 1): (6, 1),
+    (5, 1): (4, 1),
+    (7, 1): (2, 1),
+}
 
 
 def counts(problem: Problem) -> dict[str, dict[str, float]]:
@@ -49,10 +60,17 @@ def counts(problem: Problem) -> dict[str, dict[str, float]]:
         "call": 1,
     }
     found = {"direct": {**dense, "pixel": p.groups * (inputs + outputs), "group": p.groups}}
-    side = TILE_SIDES.get(p.kernel_size)
+    if p.per == "sample":
+        found["direct-by-sample"] = {**found["direct"], "weight": dense["weight"] * p.batch}
+    side = TILES.get(p.kernel_size)
     # Per-sample radii add a second pass to Winograd's result, which a narrower dtype would round twice.
-    if side and p.stride == p.dilation == (1, 1) and (p.per != "sample" or p.dtype == torch.float32):
-        tiles = p.batch * math.ceil(p.out_size[0] / side) * math.ceil(p.out_size[1] / side)
+    if (
+        side
+        and p.stride == (1, 1)
+        and all(k == 1 or a % d == 0 for k, a, d in zip(p.kernel_size, p.padding, p.dilation, strict=True))
+        and (p.per != "sample" or p.dtype == torch.float32)
+    ):
+        tiles = p.batch * math.ceil(p.out_size[0] / side[0]) * math.ceil(p.out_size[1] / side[1])
         transforms = tiles * p.groups * (vectors(channels) + vectors(filters))
         found["winograd"] = {"product": tiles * products, "move": transforms, "weight": products, "call": 1}
     found |= depthwise.counts(p, lanes)

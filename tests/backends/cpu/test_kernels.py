@@ -45,13 +45,13 @@ def test_every_half_precision_number_is_read_and_rounded_as_torch_does(dtype, sh
 def test_a_failed_allocation_is_an_exception_and_later_calls_work():
     program = """
 import resource, torch, sdc_fast
-x, w, radius = torch.ones(1, 4096, 1, 1).expand(2, 4096, 900, 900), torch.ones(2, 4096, 2, 2), torch.ones(2).long()
-small = lambda: sdc_fast.conv2d(x[..., :2, :2], w, radius, backend="cpu").unique().item()
+x, w, radius = torch.ones(()).expand(1, 2**24, 30, 30), torch.ones(()).expand(2, 2**24, 2, 2), torch.ones(2).long()
+small = lambda: sdc_fast.conv2d(x[:, :4096, :2, :2], w[:, :4096], radius, backend="cpu").unique().item()
 small()
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
 try:
-    sdc_fast.conv2d(x, w, radius, dilation=890, backend="cpu")
+    sdc_fast.conv2d(x, w, radius, backend="cpu")
 except MemoryError as error:
     print(error)
 print(small())

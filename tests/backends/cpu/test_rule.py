@@ -16,11 +16,11 @@ LAYER = Case(batch=32, channels=128, filters=128, size=28)
         (LAYER.but(channels=512, filters=512, size=7), "winograd"),
         (LAYER.but(per="sample"), "winograd"),
         (LAYER.but(kernel=5, padding=2), "winograd"),
-        (LAYER.but(kernel=7, padding=3), "direct"),
+        (LAYER.but(kernel=7, padding=3), "winograd"),
         (LAYER.but(stride=2), "direct"),
         (LAYER.but(channels=512, filters=512, batch=1, size=1), "direct"),
         (LAYER.but(groups=128), "depthwise"),
-        (LAYER.but(groups=128, kernel=31, padding=15), "depthwise"),
+        (LAYER.but(groups=128, kernel=31, padding=15), "fft"),
     ],
     ids=repr,
 )

@@ -1,0 +1,114 @@
+// The largest magnitude over the channels of each pixel, which is all that Winograd's guard needs to know of most data.
+#pragma once
+
+#include "../core/guard.h"
+
+namespace sdc::winograd {
+
+// Magnitudes are held as their bits, whose order is theirs, with NaN the largest.
+class Peaks {
+ public:
+  explicit Peaks(Rect rect) : rect(rect), bits_(rect.area() + kLanes) {}
+
+  const Rect rect;
+  // Set by `summarise`: the exponents of the least and the greatest peak above zero, and whether any peak is zero.
+  int least = 0, greatest = -1;
+  bool has_empty = false;
+
+  bool all_empty() const { return greatest < 0; }
+  bool filled(Index y, Index x) const {
+    return rect.rows.has(y) && rect.cols.has(x) && row(y)[x - rect.cols.begin] != 0;
+  }
+  const int* row(Index y) const { return bits_.data() + (y - rect.rows.begin) * rect.cols.size(); }
+
+  // Takes in more channels. `counted(block)` marks the lanes that count.
+  template <class Counted>
+  void add(const Maps& maps, Index blocks, Counted counted) {
+    Index rows = rect.rows.size(), cols = rect.cols.size();
+    if (maps.row == cols * maps.pixel) cols *= std::exchange(rows, 1);
+    for (Index y = 0; y < rows; ++y) {
+      const float* from = maps.data + maps.offset(rect.rows.begin + y, rect.cols.begin);
+      for (Index next = 0; next < cols; next += kLanes) {
+        const Index x = std::max<Index>(std::min(next, cols - kLanes), 0);  // The last pixels may be seen twice.
+        const IntVec peaks = cols >= kLanes ? of_pixels<true>(maps, from + x * maps.pixel, kLanes, blocks, counted)
+                                            : of_pixels<false>(maps, from, cols, blocks, counted);
+        int* to = bits_.data() + y * cols + x;
+        store(to, larger(load<IntVec>(to), peaks));
+      }
+    }
+  }
+
+  void summarise() {
+    using Bits = Simd<std::uint32_t, kLanes>;
+    const Index area = rect.area();
+    IntVec highest{}, empty{};
+    Bits lowest = ~Bits{};  // Less one, so that zero comes last.
+    for (Index i = 0; i < area; i += kLanes) {
+      const IntVec peaks = load<IntVec>(bits_.data() + i);
+      const Bits shifted = bits_as<Bits>(peaks) - 1;
+      highest = larger(highest, peaks);
+      lowest = shifted < lowest ? shifted : lowest;
+      empty |= (peaks == 0) & (lane_numbers() < int(std::min<Index>(area - i, kLanes)));
+    }
+    std::uint32_t low = ~0u;
+    int high = 0, any_empty = 0;
+    for (int i = 0; i < kLanes; ++i)
+      low = std::min(low, +lowest[i]), high = std::max(high, +highest[i]), any_empty |= empty[i];
+    has_empty = any_empty;
+    if (high) least = (low + 1) >> 23, greatest = high >> 23;
+  }
+
+  // If the least and the greatest are too close for a gap, those between are left out.
+  Exponents exponents() const {
+    Exponents found;
+    if (all_empty()) return found;
+    found.add(least), found.add(greatest);
+    if (greatest - least < Exponents::kGap) return found;
+    bool seen[256] = {};
+    for (int peak : bits_) seen[peak >> 23] = true;
+    for (int exponent = least + 1; exponent < greatest; ++exponent) {
+      if (seen[exponent]) found.add(exponent);
+    }
+    return found;
+  }
+
+  // The row and the column of some pixel that is not empty.
+  std::pair<Index, Index> any_filled() const {
+    const Index i = std::find_if(bits_.begin(), bits_.end(), [](int peak) { return peak; }) - bits_.begin();
+    return {rect.rows.begin + i / rect.cols.size(), rect.cols.begin + i % rect.cols.size()};
+  }
+
+ private:
+  static SDC_INLINE IntVec larger(IntVec a, IntVec b) { return a > b ? a : b; }
+
+  // Halves the number of vectors. Each pixel keeps half as many lanes, until it has one.
+  template <class Even, class Odd>
+  static SDC_INLINE void fold(IntVec* v, int pairs) {
+    SDC_UNROLL for (int i = 0; i < pairs; ++i) {
+      const Vec a = bits_as<Vec>(v[2 * i]), b = bits_as<Vec>(v[2 * i + 1]);
+      v[i] = larger(bits_as<IntVec>(shuffle<Even>(a, b)), bits_as<IntVec>(shuffle<Odd>(a, b)));
+    }
+  }
+
+  // The peaks of `count` pixels, one in each lane, and zero in the other lanes.
+  template <bool Full, class Counted>
+  static SDC_INLINE IntVec of_pixels(const Maps& maps, const float* from, Index count, Index blocks, Counted counted) {
+    IntVec v[kLanes] = {};
+    const Index pixel = maps.pixel;
+    for (Index block = 0; block < blocks; ++block, from += maps.block) {
+      const IntVec mask = counted(block) & 0x7fffffff;
+      SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (Full || i < count) v[i] = larger(v[i], load<IntVec>(from + i * pixel) & mask);
+      }
+    }
+    fold<WithinQuads<0, 2, 4, 6>, WithinQuads<1, 3, 5, 7>>(v, kLanes / 2);
+    fold<WithinQuads<0, 2, 4, 6>, WithinQuads<1, 3, 5, 7>>(v, kLanes / 4);
+    if constexpr (kLanes >= 8) fold<AlternateQuads<0>, AlternateQuads<1>>(v, kLanes / 8);
+    if constexpr (kLanes >= 16) fold<AlternateQuads<0>, AlternateQuads<1>>(v, kLanes / 16);
+    return v[0];
+  }
+
+  std::vector<int> bits_;  // With a vector of zeros at the end.
+};
+
+}  // namespace sdc::winograd

@@ -1,0 +1,222 @@
+// Winograd's guard. From the peaks of each region it finds the results that must be exactly their bias, and the
+// samples that need the direct kernel because a few of their values dwarf the rest.
+#pragma once
+
+#include "dense.h"
+#include "peaks.h"
+#include "tiles.h"
+
+namespace sdc::winograd {
+
+// A bit for each tap that reads something other than padding.
+inline std::uint64_t taps_that_reach(const Layer& l) {
+  const Phase down = l.down.forward({0, l.down.out}), across = l.across.forward({0, l.across.out});
+  std::uint64_t taps = 0;
+  for (Index tap = 0; tap < l.taps(); ++tap) {
+    const bool reaches = !down.results_within(tap / l.across.kernel, {0, l.down.in}).empty() &&
+                         !across.results_within(tap % l.across.kernel, {0, l.across.in}).empty();
+    taps |= std::uint64_t{reaches} << tap;
+  }
+  return taps;
+}
+
+// What of one call the direct kernel must do. The verdicts do not depend on the order of the tasks.
+class Screen {
+ public:
+  explicit Screen(const Problem& p) : p_(p), refused_(p.batch), notes_(p.dw.data ? p.batch * p.groups : 0) {}
+
+  // The output and the input gradient are refused by the sample.
+  bool refuses(Index sample) const { return refused_[sample].load(std::memory_order_relaxed); }
+  void refuse(Index sample) { refused_[sample] = true, weight_gradient_refused_ = true; }
+
+  // The weight gradient is a sum over all samples, and is refused as a whole. Only `finish` makes this final.
+  bool refuses_weight_gradient() const { return weight_gradient_refused_.load(std::memory_order_relaxed); }
+
+  // The exponents of the peaks. `sheet` is the part of the tensor that they lie in, and `channels` are their group's.
+  //
+  // Peaks hide a gap if every pixel has one of the large values. Each output then reads one too, but in the other
+  // passes a result need not, so with `probe` the channels of one pixel are looked at as well.
+  static Exponents exponents(const Peaks& peaks, const View& sheet, Channels channels, bool probe) {
+    Exponents found = peaks.exponents();
+    const int hidden = probe && !peaks.all_empty() ? hidden_exponent(peaks, sheet, channels) : -1;
+    if (hidden >= 0) found.add(hidden);
+    return found;
+  }
+
+  // Whether some values of this sample and group dwarf all the others, given the exponents of a few of them.
+  static bool has_gap(const Exponents& found, const View& tensor, Index sample, Channels channels) {
+    if (!found.has_gap()) return false;
+    return found.range().has(Exponents::kNotFinite) || gap_remains(found, tensor, sample, channels);
+  }
+
+  // Takes note of one image's part in the weight gradient. That sum mixes the regions of a sample, so a gap between
+  // them counts too.
+  void note(const Tiling& tiling, Index image, Index group, const Peaks& x, const Peaks& dy) {
+    const Index sample = tiling.sample(image);
+    Notes& notes = notes_[sample * p_.groups + group];
+    const Exponents of_x = exponents(x, tiling.sheet(p_.x, image), channels(group), true);
+    if (has_gap(of_x, p_.x, sample, channels(group))) weight_gradient_refused_ = true;
+    notes.x.merge(of_x);
+    notes.dy.merge(dy.exponents());
+    const std::uint64_t met = notes.met.load(std::memory_order_relaxed);
+    if (!x.all_empty() && !dy.all_empty()) notes.met.fetch_or(meetings(tiling, x, dy, met), std::memory_order_relaxed);
+  }
+
+  // Judges the notes. Where both operands have values and a tap joins none of them, as with a no-data value on an
+  // empty map, that tap must get exactly nothing from the sample.
+  void finish() {
+    const std::uint64_t possible = taps_that_reach(p_);
+    for (Index i = 0; i < p_.batch * p_.groups && !refuses_weight_gradient(); ++i) {
+      const Notes& notes = notes_[i];
+      const Index sample = i / p_.groups, group = i % p_.groups;
+      if (notes.x.range().empty() || notes.dy.range().empty()) continue;
+      weight_gradient_refused_ = ~notes.met & possible || has_gap(notes.x, p_.x, sample, channels(group)) ||
+                                 has_gap(notes.dy, p_.y, sample, {group * p_.group_filters, p_.group_filters});
+    }
+  }
+
+ private:
+  static constexpr Index kProbedChannels = 16;
+
+  // Of one sample and group.
+  struct Notes {
+    Exponents x, dy;
+    std::atomic<std::uint64_t> met{0};  // A bit for each tap that joins two filled pixels.
+  };
+
+  Channels channels(Index group) const { return {group * p_.group_channels, p_.group_channels}; }
+
+  // Adds to `met` the taps through which a filled pixel of the input meets one of the output gradient.
+  std::uint64_t meetings(const Tiling& tiling, const Peaks& x, const Peaks& dy, std::uint64_t met) const {
+    const std::uint64_t all = (std::uint64_t{1} << p_.taps()) - 1;
+    const Index height = x.rect.rows.size();
+    for (Index i = 0; i < height && met != all; ++i) {
+      const Index row = x.rect.rows.begin + (i + height / 2) % height;  // In the middle, no tap reads padding.
+      for (Index col = x.rect.cols.begin; col < x.rect.cols.end && met != all; ++col) {
+        if (!x.filled(row, col)) continue;
+        const auto [rows, cols] = tiling.sources({{row, row + 1}, {col, col + 1}});
+        Index tap = p_.taps();  // The kernel is reversed.
+        for (Index y = rows.begin; y < rows.end; ++y) {
+          for (Index j = cols.begin; j < cols.end; ++j) met |= std::uint64_t{dy.filled(y, j)} << --tap;
+        }
+      }
+    }
+    return met;
+  }
+
+  // The largest exponent that is a gap below every peak, if half of a pixel's values lie there, or else -1. A network
+  // often has a few channels that have decayed to nearly nothing, and those should not count.
+  static int hidden_exponent(const Peaks& peaks, const View& sheet, Channels channels) {
+    const auto [y, x] = peaks.any_filled();
+    int hidden = -1, balance = 0;
+    for (Index i = 0, step = ceil_div(channels.count, kProbedChannels); i < channels.count; i += step) {
+      const float value = element(sheet, channels[i] * sheet.channel + y * sheet.row + x * sheet.pixel);
+      const bool below = value != 0 && Exponents::of(value) <= peaks.least - Exponents::kGap;
+      balance += 2 * below - (value != 0);
+      if (below) hidden = std::max(hidden, Exponents::of(value));
+    }
+    return balance >= 0 ? hidden : -1;
+  }
+
+  // A gap among a few peaks is mostly chance, which the sample's other values soon show by filling it.
+  static bool gap_remains(Exponents found, const View& tensor, Index sample, Channels channels) {
+    struct Dimension {
+      Index size, stride;
+    } dimensions[] = {{channels.count, tensor.channel}, {tensor.height, tensor.row}, {tensor.width, tensor.pixel}};
+    if (tensor.interleaved()) std::rotate(dimensions, dimensions + 1, dimensions + 3);
+    const auto [outer, middle, inner] = dimensions;
+    bool open[256] = {};
+    std::fill(open + found.range().begin + 1, open + found.range().end, true);
+    for (Index line = 0; line < outer.size * middle.size; ++line) {
+      Index at = sample * tensor.image + channels.first * tensor.channel + line / middle.size * outer.stride +
+                 line % middle.size * middle.stride;
+      for (Index i = 0; i < inner.size; ++i, at += inner.stride) {
+        const int exponent = Exponents::of(element(tensor, at));
+        if (!open[exponent]) continue;
+        open[exponent] = false;
+        found.add(exponent);
+        if (!found.has_gap()) return false;
+      }
+    }
+    return true;
+  }
+
+  const Problem& p_;
+  std::vector<std::atomic<bool>> refused_;
+  std::atomic<bool> weight_gradient_refused_{false};
+  std::vector<Notes> notes_;
+};
+
+// For each result in a rectangle of one image, the innermost ring in which its window holds anything. A filter of a
+// smaller radius reads only zeros there, so its result is the bias.
+class EmptyWindows {
+ public:
+  // Whether any result can have an empty centre.
+  static bool possible(const Tiling& tiling, const Peaks& peaks, Rect results) {
+    const auto centres = [](const TileAxis& axis, Span span) {
+      return Span{span.begin - axis.padding + axis.kernel / 2, span.end - axis.padding + axis.kernel / 2};
+    };
+    return peaks.has_empty || !peaks.rect.rows.covers(centres(tiling.down, results.rows)) ||
+           !peaks.rect.cols.covers(centres(tiling.across, results.cols));
+  }
+
+  EmptyWindows() = default;
+
+  // `reaches(y, x, ring)` says whether a filled source pixel has a live tap in that ring, or is null if all have.
+  template <class Reaches>
+  EmptyWindows(const Dense& d, const Tiling& tiling, const Peaks& peaks, Rect results, const Reaches* reaches)
+      : results_(results), stride_(tiling.sources(results).cols.size()) {
+    const Rect sources = tiling.sources(results), inside = sources & peaks.rect;
+    std::vector<int> padded(sources.area() + kLanes + stride_);
+    for (Index y = inside.rows.begin; y < inside.rows.end && !inside.cols.empty(); ++y) {
+      std::copy_n(peaks.row(y) + (inside.cols.begin - peaks.rect.cols.begin), inside.cols.size(),
+                  &padded[(y - sources.rows.begin) * stride_ + inside.cols.begin - sources.cols.begin]);
+    }
+    const Index height = tiling.down.kernel, width = tiling.across.kernel;
+    const int none = d.p.outer_ring() + 1;
+    rings_.resize(round_up(results.rows.size() * stride_, kLanes));
+    for (Index i = 0; i < static_cast<Index>(rings_.size()); i += kLanes) {
+      IntVec nearest = IntVec{} + none;
+      for (Index row = 0; row < height; ++row) {
+        for (Index col = 0; col < width; ++col) {
+          const IntVec ring = IntVec{} + d.taps.ring(row * width + col);
+          nearest = (load<IntVec>(&padded[i + row * stride_ + col]) != 0) & (ring < nearest) ? ring : nearest;
+        }
+      }
+      store(&rings_[i], nearest);
+    }
+    for (Index y = 0; reaches && y < results.rows.size(); ++y) {
+      for (Index x = 0; x < results.cols.size(); ++x) {
+        int& nearest = rings_[y * stride_ + x];
+        if (nearest == 0 || nearest == none) continue;
+        bool reached = false;
+        for (Index row = 0; row < height && !reached; ++row) {
+          for (Index col = 0; col < width && !reached; ++col) {
+            reached =
+                padded[(y + row) * stride_ + x + col] &&
+                (*reaches)(sources.rows.begin + y + row, sources.cols.begin + x + col, d.taps.ring(row * width + col));
+          }
+        }
+        if (!reached) nearest = none;
+      }
+    }
+  }
+
+  // Puts the bias in one block's results with an empty window.
+  void clear(const Maps& maps, IntVec radii, Vec bias) const {
+    for (Index y = 0; y < results_.rows.size(); ++y) {
+      float* at = maps.at(results_.rows.begin + y, results_.cols.begin);
+      const int* ring = &rings_[y * stride_];
+      for (Index x = results_.cols.size(), pixel = maps.pixel; x > 0; --x, at += pixel, ++ring) {
+        if (*ring) store(at, radii >= *ring ? load(at) : bias);
+      }
+    }
+  }
+
+ private:
+  Rect results_{};
+  Index stride_ = 0;
+  std::vector<int> rings_;
+};
+
+}  // namespace sdc::winograd

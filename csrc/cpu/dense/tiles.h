@@ -1,0 +1,267 @@
+// How Winograd's algorithm cuts maps into tiles, and the transforms of whole regions of them.
+#pragma once
+
+#include "../core/pack.h"
+#include "gemm.h"
+#include "transforms.h"
+
+namespace sdc::winograd {
+
+struct TileShape {
+  Index size, points;
+};
+
+// The tiles along one axis of a pass.
+//
+// With dilation d, the positions that are equal modulo d form an undilated convolution of their own, a sheet. All
+// positions here count within a sheet. Where the tiles overhang the results, they do so at both ends if they can: the
+// first point serves only a tile's first result, and the last point its last, so such tiles skip those products.
+struct TileAxis {
+  Index size, points, kernel, dilation, sheets, count;
+  Index before, after;  // The overhang.
+  Index padding;
+
+  TileAxis(const Axis& axis, TileShape shape, bool transposed)
+      : size(shape.size), points(shape.points), kernel(axis.kernel), dilation(kernel > 1 ? axis.dilation : 1) {
+    const Index results = transposed ? axis.in : axis.out, longest = ceil_div(results, dilation);
+    sheets = std::min(dilation, results);
+    count = ceil_div(longest, size);
+    before = (count * size - longest) / 2;
+    after = count * size - longest - before;
+    padding = transposed ? kernel - 1 - axis.padding / dilation : axis.padding / dilation;
+  }
+
+  Span results(Span tiles) const { return {tiles.begin * size - before, tiles.end * size - before}; }
+  Span sources(Span results) const { return {results.begin - padding, results.end - padding + kernel - 1}; }
+
+  // Points are of three kinds: 0 for the first, 2 for the last, and 1 for those that every tile needs.
+  static constexpr int kind(int point, int points) { return points == 1 ? 1 : (point > 0) + (point == points - 1); }
+  Span needing(int kind, Span tiles) const {
+    return tiles & Span{kind == 0 && before > 0, count - (kind == 2 && after > 0)};
+  }
+};
+
+// The tiles of a pass. Each sheet of each sample counts as an image.
+struct Tiling {
+  TileAxis down, across;
+
+  Index points() const { return down.points * across.points; }
+  Index sheets() const { return down.sheets * across.sheets; }
+  Index sample(Index image) const { return image / sheets(); }
+  Rect results(Rect tiles) const { return {down.results(tiles.rows), across.results(tiles.cols)}; }
+  Rect sources(Rect results) const { return {down.sources(results.rows), across.sources(results.cols)}; }
+  Grid grid(Index batch, Index tiles) const { return Grid(batch * sheets(), down.count, across.count, tiles, 2); }
+
+  // The tensor with this image as its first and only one.
+  View sheet(const View& view, Index image) const {
+    if (down.dilation * across.dilation == 1) return view.shifted(image * view.image);
+    const Index y = image / across.sheets % down.sheets, x = image % across.sheets;
+    View part = view.shifted(sample(image) * view.image + y * view.row + x * view.pixel);
+    part.height = ceil_div(view.height - y, down.dilation), part.row *= down.dilation;
+    part.width = ceil_div(view.width - x, across.dilation), part.pixel *= across.dilation;
+    return part;
+  }
+};
+
+// A region's tiles as the rows of each point's product. The tiles that need a point take its first rows. The others
+// share the next row, which nothing multiplies.
+class TileRows {
+ public:
+  TileRows(const Tiling& tiling, const Region& region) : tiling(tiling), region(region), rows_(region.size()) {
+    for (int a = 0; a < 3; ++a) {
+      for (int b = 0; b < 3; ++b) {
+        const Rect needed{tiling.down.needing(a, region.rect.rows), tiling.across.needing(b, region.rect.cols)};
+        const int count = counts_[a][b] = region.images.size() * needed.rows.size() * needed.cols.size();
+        int next = 0, tile = 0;
+        for (Index image = region.images.begin; image < region.images.end; ++image) {
+          for (Index y = region.rect.rows.begin; y < region.rect.rows.end; ++y) {
+            for (Index x = region.rect.cols.begin; x < region.rect.cols.end; ++x) {
+              rows_[tile++].of[a][b] = needed.rows.has(y) && needed.cols.has(x) ? next++ : count;
+            }
+          }
+        }
+      }
+    }
+  }
+
+  const Tiling& tiling;
+  const Region region;
+
+  Index size() const { return rows_.size(); }
+  Index count(int row_kind, int col_kind) const { return counts_[row_kind][col_kind]; }
+
+  // Calls `f(rows, y, x)` for each tile of one image, with its row for each kind of point and its first result.
+  template <class F>
+  SDC_INLINE void for_each_tile(Index image, F f) const {
+    const auto [rows, cols] = tiling.results(region.rect);
+    const Rows* tile = rows_.data() + (image - region.images.begin) * region.rect.area();
+    for (Index y = rows.begin; y < rows.end; y += tiling.down.size) {
+      for (Index x = cols.begin; x < cols.end; x += tiling.across.size) f(tile++->of, y, x);
+    }
+  }
+
+ private:
+  struct Rows {
+    int of[3][3];
+  };
+  std::vector<Rows> rows_;
+  int counts_[3][3];
+};
+
+// Values at the points, as [point][row][channel].
+struct Transformed {
+  float* data;
+  Index point, row;  // Strides.
+
+  Transformed shifted(Index floats) const { return {data + floats, point, row}; }
+};
+
+// The transforms for one shape of tile. Maps count as zero outside their rectangle, and are written only inside it.
+class Transforms {
+ public:
+  Transforms(TileShape down, TileShape across) : down(down), across(across) {}
+  virtual ~Transforms() = default;
+
+  const TileShape down, across;
+
+  // Each of these takes `blocks` blocks of channels of one image's tiles.
+  virtual void interpolate(const TileRows&, Index image, Index blocks, const Maps& from, Transformed to) const = 0;
+  virtual void evaluate(const TileRows&, Index image, Index blocks, const Maps& from, Transformed to) const = 0;
+  virtual void gather(const TileRows&, Index image, Index blocks, Transformed from, const float* bias,
+                      const Maps& to) const = 0;
+
+  // These take `steps` rows of a panel, whose taps or points are a stride apart. Taps may run backwards.
+  virtual void evaluate_kernels(Index steps, Index blocks, const float* from, Index tap_stride, float* to,
+                                Index point_stride) const = 0;
+  virtual void gather_kernels(Index steps, Index blocks, const float* from, Index point_stride, float* to,
+                              Index tap_stride) const = 0;
+};
+
+// With a `Line` for each axis.
+template <class Down, class Across>
+class TransformsOf : public Transforms {
+ public:
+  TransformsOf() : Transforms({MH, NH}, {MW, NW}) {}
+
+  void interpolate(const TileRows& tiles, Index image, Index blocks, const Maps& from, Transformed to) const override {
+    const Index top = tiles.tiling.down.padding, left = tiles.tiling.across.padding;
+    read_tiles<typename Down::Interpolate, typename Across::Interpolate>(tiles, image, blocks, from, top, left, to);
+  }
+
+  void evaluate(const TileRows& tiles, Index image, Index blocks, const Maps& from, Transformed to) const override {
+    read_tiles<typename Down::EvaluateResults, typename Across::EvaluateResults>(tiles, image, blocks, from, 0, 0, to);
+  }
+
+  void gather(const TileRows& tiles, Index image, Index blocks, Transformed from, const float* bias,
+              const Maps& maps) const override {
+    const Maps to = maps;  // A local copy cannot alias the stores.
+    tiles.for_each_tile(image, [&](const int (&rows)[3][3], Index y, Index x) SDC_LAMBDA {
+      const Places places(rows, from);
+      with_inside<MH, MW>(to.rect, y, x, [&](auto inside) SDC_LAMBDA {
+        float* corner = to.at(y, x);
+        for (Index lane = 0; lane < blocks * kLanes; lane += kLanes, corner += to.block) {
+          const Vec offset = load(bias + lane);
+          transform<typename Down::GatherResults, typename Across::GatherResults>(
+              [&](int row, int col) SDC_LAMBDA { return load(places.at(row, col) + lane); },
+              [&](int row, int col, Vec v) SDC_LAMBDA {
+                if (inside(row, col)) store(corner + row * to.row + col * to.pixel, v + offset);
+              });
+        }
+      });
+    });
+  }
+
+  void evaluate_kernels(Index steps, Index blocks, const float* from, Index tap_stride, float* to,
+                        Index point_stride) const override {
+    transform_panel<typename Down::EvaluateKernel, typename Across::EvaluateKernel>(steps, blocks, from, tap_stride, to,
+                                                                                    point_stride);
+  }
+
+  void gather_kernels(Index steps, Index blocks, const float* from, Index point_stride, float* to,
+                      Index tap_stride) const override {
+    transform_panel<typename Down::GatherKernel, typename Across::GatherKernel>(steps, blocks, from, point_stride, to,
+                                                                                tap_stride);
+  }
+
+ private:
+  static constexpr int MH = Down::kResults, NH = Down::kPoints, MW = Across::kResults, NW = Across::kPoints;
+
+  // Where each point of one tile lies.
+  struct Places {
+    float* first[3][3];
+    Index stride;
+
+    SDC_INLINE Places(const int (&rows)[3][3], const Transformed& t) : stride(t.point) {
+      SDC_UNROLL for (int i = 0; i < 9; ++i) first[i / 3][i % 3] = t.data + rows[i / 3][i % 3] * t.row;
+    }
+    SDC_INLINE float* at(int row, int col) const {
+      return first[TileAxis::kind(row, NH)][TileAxis::kind(col, NW)] + (row * NW + col) * stride;
+    }
+  };
+
+  // Calls `f` with a test of whether (y + row, x + col) is in the rectangle. That is free for tiles wholly inside.
+  template <int Rows, int Cols, class F>
+  static SDC_INLINE void with_inside(Rect rect, Index y, Index x, F f) {
+    if (rect.rows.covers({y, y + Rows}) && rect.cols.covers({x, x + Cols})) {
+      return f([](int, int) SDC_LAMBDA { return true; });
+    }
+    const auto bits = [](Span span) { return span.empty() ? 0u : (1u << span.end) - (1u << span.begin); };
+    const unsigned rows = bits(reach(y, 1, Rows, rect.rows)), cols = bits(reach(x, 1, Cols, rect.cols));
+    f([=](int row, int col) SDC_LAMBDA { return (rows >> row & 1 ? cols : 0) >> col & 1; });
+  }
+
+  template <class D, class A>
+  static SDC_INLINE void read_tiles(const TileRows& tiles, Index image, Index blocks, const Maps from, Index top,
+                                    Index left, Transformed to) {
+    tiles.for_each_tile(image, [&](const int (&rows)[3][3], Index y, Index x) SDC_LAMBDA {
+      const Places places(rows, to);
+      with_inside<D::kIn, A::kIn>(from.rect, y - top, x - left, [&](auto inside) SDC_LAMBDA {
+        Index corner = from.offset(y - top, x - left);
+        for (Index lane = 0; lane < blocks * kLanes; lane += kLanes, corner += from.block) {
+          transform<D, A>(
+              [&](int row, int col) SDC_LAMBDA {
+                return inside(row, col) ? load(from.data + (corner + row * from.row + col * from.pixel)) : Vec{};
+              },
+              [&](int row, int col, Vec v) SDC_LAMBDA { store(places.at(row, col) + lane, v); });
+        }
+      });
+    });
+  }
+
+  template <class D, class A>
+  static SDC_INLINE void transform_panel(Index steps, Index blocks, const float* from, Index from_stride, float* to,
+                                         Index to_stride) {
+    static_assert(kPanel == 2 * kLanes);
+    for (Index at = 0; at < steps * kPanel; at += kPanel / blocks) {
+      transform<D, A>([&](int row, int col) SDC_LAMBDA { return load(from + (row * A::kIn + col) * from_stride + at); },
+                      [&](int row, int col, Vec v)
+                          SDC_LAMBDA { store(to + (row * A::kOut + col) * to_stride + at, v); });
+    }
+  }
+};
+
+template <class Down, class Across>
+const Transforms* transforms_of() {
+  static const TransformsOf<Down, Across> transforms;
+  return &transforms;
+}
+
+// Null if there are none for this kernel. sdc_fast/backends/cpu/dense.py has the same table. With 8 x 8 points the
+// error of a weight gradient would reach the tolerance on inputs with a large mean, so that pass takes 8 x 6.
+inline const Transforms* transforms_for(Index height, Index width, bool weight_gradient) {
+  using None = Line<1, 1>;
+  const auto is = [&](Index h, Index w) { return height == h && width == w; };
+  if (is(3, 3)) return transforms_of<Line<4, 3>, Line<4, 3>>();
+  if (is(5, 5) && weight_gradient) return transforms_of<Line<4, 5>, Line<2, 5>>();
+  if (is(5, 5)) return transforms_of<Line<4, 5>, Line<4, 5>>();
+  if (is(7, 7)) return transforms_of<Line<3, 7>, Line<3, 7>>();
+  if (is(1, 3)) return transforms_of<None, Line<6, 3>>();
+  if (is(1, 5)) return transforms_of<None, Line<4, 5>>();
+  if (is(1, 7)) return transforms_of<None, Line<3, 7>>();
+  if (is(3, 1)) return transforms_of<Line<6, 3>, None>();
+  if (is(5, 1)) return transforms_of<Line<4, 5>, None>();
+  if (is(7, 1)) return transforms_of<Line<3, 7>, None>();
+  return nullptr;
+}
+
+}  // namespace sdc::winograd
