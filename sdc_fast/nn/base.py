@@ -1,45 +1,40 @@
-"""What the layers share: small tensors that follow from their settings."""
+"""What all layers share."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
-class Layer(nn.Module):
-    """A module whose ``_derived`` attribute holds tensors that are rebuilt, never converted or stored.
 
-    They are no buffers, because buffers are rounded by ``half()``, scrambled by ``to_empty`` and averaged by EMA.
-    """
+def check_model(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    return model
 
-    weight: Tensor
 
-    def _derive(self) -> None:
-        """Build ``_derived`` beside the parameters."""
-        raise NotImplementedError
+def any_parameter(layer: Any) -> Tensor:
+    """Return a tensor with the weight's device and dtype, without running a parametrization, which may keep state."""
+    parameter = next(layer.parameters(), None)
+    return layer.weight if parameter is None else parameter
 
-    def _any_parameter(self) -> Tensor:
-        # Reading a parametrized weight would run the parametrization, which may have side effects.
-        parameter = next(self.parameters(), None)
-        return self.weight if parameter is None else parameter
 
-    def _become_fx_leaf(self) -> None:
-        # torch.fx keeps a module whole if this attribute starts with "torch.nn". Graphs then name the layer as they
-        # name an nn.Conv2d, and it still follows its mode and its rate. The class keeps its real module.
-        self.__module__ = nn.Conv2d.__module__
+def become_fx_leaf(layer: nn.Module) -> None:
+    """Have `torch.fx` keep the layer whole, so that it follows its mode and its rate in a traced graph."""
+    # The tracer looks for this prefix on the instance. The class keeps its real module.
+    layer.__module__ = nn.Conv2d.__module__
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Layer":
-        super()._apply(fn, recurse)
-        self._derive()
-        return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._derive()  # With assign=True the parameters may have changed device.
+def is_torchs_own(method: Callable[..., Any]) -> bool:
+    """Say whether a convolution's method is the one that torch defines, and no override or wrapper."""
+    return getattr(method, "__globals__", None) is vars(torch.nn.modules.conv)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_derived"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._derive()
+def pad_by_mode(layer: Any, input: Tensor) -> tuple[Tensor, Any]:
+    """Apply a padding mode other than zeros. Return the input, and the padding that is left to the convolution."""
+    if layer.padding_mode == "zeros":
+        return input, layer.padding
+    return F.pad(input, layer._reversed_padding_repeated_twice, layer.padding_mode), 0

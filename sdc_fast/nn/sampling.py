@@ -1,30 +1,40 @@
 """`sampling`: switches the draw on or off apart from a model's mode."""
 
 import contextlib
+import threading
+import warnings
 from collections.abc import Iterator
 
 from torch import nn
 
-from sdc_fast.nn.convert import drawing_layers
-from sdc_fast.nn.sdconv import SDConv2d
+from sdc_fast.nn.base import check_model
+from sdc_fast.nn.state import drawing_states
+
+_LOCK = threading.Lock()
 
 
 @contextlib.contextmanager
 def sampling(model: nn.Module, enabled: bool = True) -> Iterator[None]:
-    """Make every `SDConv2d` draw, or not draw, whatever its mode. Other layers keep their behaviour.
+    """Make every converted layer draw, or not draw, whatever its mode. Other layers keep their behaviour.
 
     Example:
-        >>> layer, x = SDConv2d(8, 64, 3, rate=0.5).eval(), torch.randn(8, 5, 5)
+        >>> layer, x = sdc_fast.SDConv2d(8, 64, 3, rate=0.5).eval(), torch.randn(8, 5, 5)
         >>> with sampling(layer):
         ...     torch.equal(layer(x), layer(x))
         False
     """
-    before = {layer: layer._sampling for layer in drawing_layers(model)}
-    for layer in before:
-        layer._sampling = bool(enabled)
+    states = set(drawing_states([check_model(model)]))
+    if enabled and not any(state.current_rate for state in states):
+        cause = "every current_rate is 0; see sdc_fast.summary(model)" if states else "the model has no converted layer"
+        warnings.warn(f"sampling will draw nothing: {cause}", stacklevel=3)
+    block = object()  # The newest open block decides. Blocks of different threads may end in any order.
+    with _LOCK:
+        for state in states:
+            state.blocks[block] = state.sampling = bool(enabled)
     try:
         yield
     finally:
-        for layer, value in before.items():
-            if isinstance(layer, SDConv2d):  # It may have been reverted inside the block.
-                layer._sampling = value
+        with _LOCK:
+            for state in states:
+                del state.blocks[block]
+                state.sampling = next(reversed(state.blocks.values()), None)

@@ -1,12 +1,13 @@
 """`RateScheduler`: moves the layers' rates as training goes on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from sdc_fast.nn.convert import drawing_layers
-from sdc_fast.nn.sdconv import check_factor
-from sdc_fast.schedules import Schedule
+from sdc_fast._core.checks import integer
+from sdc_fast.nn.base import check_model
+from sdc_fast.nn.state import check_factor, drawing_states, set_factor
+from sdc_fast.schedules import Schedule, check_schedule
 
 STATE_VERSION = 1
 
@@ -15,7 +16,8 @@ class RateScheduler:
     """Keep each layer's ``current_rate`` at ``layer.rate * schedule(step)``, starting now with step 0.
 
     Args:
-        schedule: A function from the number of `step` calls so far to a factor; see `sdc_fast.schedules`.
+        model: A model, or a list of them, such as a network and its EMA copy.
+        schedule: A function from the step to a factor; see `sdc_fast.schedules`.
 
     Example:
         >>> layer = sdc_fast.SDConv2d(8, 8, 3, rate=0.2)
@@ -25,17 +27,18 @@ class RateScheduler:
         (0.2, 0.05)
     """
 
-    def __init__(self, model: nn.Module, schedule: Schedule) -> None:
-        if not drawing_layers(model):
-            raise ValueError("model has no SDConv2d layer: call sdc_fast.convert(model) first")
-        if not callable(schedule):
-            raise TypeError(f"schedule must be a function of the step, such as schedules.linear(n), got {schedule!r}")
-        self.model, self.schedule = model, schedule
+    def __init__(self, model: nn.Module | Iterable[nn.Module], schedule: Schedule) -> None:
+        self.model = model if isinstance(model, nn.Module) or not isinstance(model, Iterable) else list(model)
+        if not drawing_states(map(check_model, self._models())):
+            raise ValueError("model has no layer that draws: call sdc_fast.convert(model) first")
+        self.schedule = check_schedule(schedule)
         self._go_to(0)
 
-    def step(self) -> None:
-        """Advance by one step."""
-        self._go_to(self._step + 1)
+    def step(self, t: int | None = None) -> None:
+        """Advance by one step, or go to step ``t``, which suits a trainer that counts the steps itself."""
+        if t is not None and integer("t", t) < 0:
+            raise ValueError(f"t must be at least 0, got {t!r}")
+        self._go_to(self._step + 1 if t is None else int(t))
 
     def state_dict(self) -> dict[str, int]:
         """Return the position in the schedule, as plain data."""
@@ -48,9 +51,11 @@ class RateScheduler:
             raise ValueError(f"state must come from RateScheduler.state_dict, version {STATE_VERSION}, got {state!r}")
         self._go_to(step)
 
+    def _models(self) -> list[nn.Module]:
+        return self.model if isinstance(self.model, list) else [self.model]
+
     def _go_to(self, step: int) -> None:
-        layers = drawing_layers(self.model)  # Layers may have been converted or reverted since the last step.
-        factor = check_factor(max((layer.rate for layer in layers), default=0.0), float(self.schedule(step)))
-        for layer in layers:
-            layer._set_factor(factor)
+        states = drawing_states(self._models())  # Layers may have been converted or reverted since the last step.
+        highest = max([state.rate for state in states], default=0.0)
+        set_factor(states, check_factor(highest, float(self.schedule(step))))
         self._step = step

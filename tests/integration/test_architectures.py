@@ -1,7 +1,5 @@
 """`convert` on real architectures, with random weights."""
 
-import contextlib
-
 import pytest
 import timm
 import torch
@@ -10,7 +8,6 @@ import torchvision
 import sdc_fast
 from tests.nn.models import images
 
-SUBCLASSES = {"tf_mobilenetv3_small_075": "Conv2dSame"}
 QUICK = [
     "torchvision:resnet18",
     "torchvision:mobilenet_v2",
@@ -31,7 +28,7 @@ QUICK = [
     "starnet_s050",
     "efficientvit_b0",
     "inception_next_atto",
-    *SUBCLASSES,
+    "tf_mobilenetv3_small_075",
 ]
 LARGE = ["torchvision:resnet50", "torchvision:densenet121", "resnest14d", "skresnet18", "fastvit_t8", "hrnet_w18_small"]
 
@@ -49,8 +46,7 @@ def test_keeps_its_outputs_and_keys_and_trains_a_step(name):
     model, x = build(name).eval(), images(2, 3, (64, 64))
     with torch.no_grad():
         wanted, keys = model(x), list(model.state_dict())
-        with pytest.warns(match=SUBCLASSES[name]) if name in SUBCLASSES else contextlib.nullcontext():
-            sdc_fast.convert(model, 0.2)
+        sdc_fast.convert(model, 0.2)
         assert torch.equal(model(x), wanted)
     assert list(model.state_dict()) == keys
     layers = [layer for layer in model.modules() if isinstance(layer, sdc_fast.SDConv2d)]
@@ -67,8 +63,6 @@ def test_keeps_its_outputs_and_keys_and_trains_a_step(name):
     [
         ("vit_tiny_patch16_224", "summary"),
         ("mixer_s32_224", "summary"),
-        ("nf_regnet_b0", "ScaledStdConv2d"),
-        ("resnetv2_50x1_bit", "StdConv2d"),
     ],
 )
 def test_says_why_nothing_can_be_converted(name, message):

@@ -1,6 +1,7 @@
 """torch.compile. Inductor builds C++, which is slow, so most tests stop at the graphs that it would be given."""
 
 import functools
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,11 +14,12 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import sdc_fast
-from sdc_fast import autograd, backends, functional, ops
-from sdc_fast._core.problem import Problem, Settings
-from sdc_fast.nn import odds
+from sdc_fast._core import call, ops
+from sdc_fast._core.arguments import encode
+from sdc_fast._core.passes import Passes
+from sdc_fast.nn import state
 from tests import harness
-from tests.nn.models import assert_same, images, on_each_backend, oracle, small_model, step
+from tests.nn.models import assert_same, images, on_cpu_backends, oracle, small_model, step
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +97,7 @@ def test_inductors_own_generator_draws_at_the_current_rate(backend):
     assert counter.frame_count == 1
 
 
-@on_each_backend
+@on_cpu_backends
 def test_dynamic_image_sizes(backend):
     layer = sdc_fast.SDConv2d(3, 8, 3, stride=2, padding=1, rate=0.5, backend=backend)
     forward, _ = compiled(layer, dynamic=True)
@@ -136,7 +138,7 @@ def test_the_compiler_sees_plain_operations_unless_a_kernel_of_ours_runs(backend
     assert names & {"aten.convolution", "sdc_fast.conv2d"} == {operator}
 
 
-@on_each_backend
+@on_cpu_backends
 @pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "budget"])
 def test_recomputation_uses_the_same_radii(how, backend):
     model = small_model(backend)
@@ -149,59 +151,66 @@ def test_recomputation_uses_the_same_radii(how, backend):
         assert_same(step(model, images(), forward=forward, before_backward=scheduler.step), wanted)
 
 
-@pytest.mark.parametrize("backend", ["masked", "cpu"])
-def test_a_memory_budget_does_not_make_inductor_draw_again(backend):
-    graphs = []
-
-    def record(graph, inputs, **options):
-        graphs.append(graph.code)
-        return make_boxed_func(graph.forward)
-
-    model = small_model(backend)
-    forward = torch.compile(model, backend=functools.partial(compile_fx, inner_compile=record), fullgraph=True)
-    with (
-        torch._functorch.config.patch(activation_memory_budget=0.01),
-        torch._inductor.config.patch(fallback_random=False),
-    ):
-        step(model, images(), forward=forward)
-    assert ["inductor_seed" in code for code in graphs] == [True, False]
+def eager_inner_compile(graph, inputs, **options):
+    """Run the graphs that Inductor has rewritten and partitioned, without building C++ for them."""
+    return make_boxed_func(graph.forward)
 
 
-def test_a_budget_of_zero_is_refused_or_leaves_the_draw_out_of_the_graph():
-    model = small_model("cpu")
-    with torch._functorch.config.patch(activation_memory_budget=0):
-        with pytest.raises(RuntimeError, match="activation_memory_budget"):
-            compiled(model)[0](images())
-        found = step(model, images(), forward=torch.compile(model, backend="aot_eager"))
-    assert_same(found, step(oracle(model), images()))
+@pytest.mark.parametrize(
+    ("where", "budget", "backend"),
+    [
+        ("global", 0.01, "masked"),
+        ("global", 0, "cpu"),
+        ("region", 0.5, "cpu"),
+        ("region", 0.01, "masked"),
+        ("region", 0, "masked"),
+        ("aggressive", 1, "masked"),
+    ],
+)
+def test_a_memory_budget_does_not_make_inductor_draw_again(where, budget, backend):
+    """The output is linear in the weight, so the gradients give back the output only if they saw the same radii."""
+    if where == "region" and not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
+        pytest.skip("this torch has no budget for a region")
+    layer = sdc_fast.SDConv2d(8, 32, 3, bias=False, rate=0.5, backend=backend)
+
+    def function(x):
+        with torch.autograd.graph.region_activation_memory_budget(budget) if where == "region" else nullcontext():
+            return nn.functional.dropout(x.detach()), torch.cat([layer(x * 2), layer(x * 2)]).sum(-1)
+
+    settings = {"global": {"activation_memory_budget": budget}, "aggressive": {"aggressive_recomputation": True}}
+    forward = torch.compile(
+        function, backend=functools.partial(compile_fx, inner_compile=eager_inner_compile), fullgraph=True
+    )
+    x = images(2, 8).requires_grad_()
+    with torch._functorch.config.patch(settings.get(where, {})), torch._inductor.config.patch(fallback_random=False):
+        _, y = forward(x)
+        dx, dw = torch.autograd.grad(y, (x, layer.weight), y)
+    assert not torch.equal(y[:2], y[2:])
+    assert_same([(dw * layer.weight).sum((1, 2, 3)), (dx * x).sum()], [y.square().sum((0, 2)), y.square().sum()])
 
 
 def test_a_gpus_fixed_addresses_leave_a_pending_backward_alone(monkeypatch):
-    monkeypatch.setattr(odds, "_replays_graphs", lambda device: True)
+    monkeypatch.setattr(state, "_replays_graphs", lambda device: True)
     model = small_model("cpu")
     scheduler = sdc_fast.RateScheduler(model, lambda step: 1 / (step + 1))
     forward, counter = compiled(model)
-    addresses = [tensor.data_ptr() for tensor in model[2]._derived.for_graphs]
+    address = model[2]._sdc_fast.for_graphs.values.data_ptr()
     for _ in range(3):
         wanted = step(oracle(model), images())
         assert_same(step(model, images(), forward=forward, before_backward=scheduler.step), wanted)
-    assert [tensor.data_ptr() for tensor in model[2]._derived.for_graphs] == addresses
+    assert model[2]._sdc_fast.for_graphs.values.data_ptr() == address
     assert counter.frame_count == 1
 
 
-def test_a_gpus_tuning_rate_reaches_the_backend_though_the_compiler_makes_floats_dynamic(monkeypatch):
-    seen, select = [], backends.select
-    monkeypatch.setattr(backends, "select", lambda name, p: seen.append(p.tuning_rate) or select(name, p))
-    x, w, radius, *_ = harness.operands(harness.Case(channels=32, filters=32, groups=32, kernel=7, size=14))
-
-    def convolve(x, rate):
-        return functional.convolve(x, w, radius, None, None, Settings((1, 1), (3, 3), (1, 1), 32, 0, rate), "auto")
-
-    forward, _ = compiled(convolve)
-    for rate in (0.1, 0.5):
-        found = forward(x, rate)
-        assert seen[-1] == rate
-        assert_same([found], [convolve(x, None)])
+@pytest.mark.gpu
+def test_a_gpus_tuning_rate_reaches_the_operator_though_the_compiler_makes_floats_dynamic(monkeypatch):
+    seen, passes_for = [], ops.passes_for
+    monkeypatch.setattr(ops, "passes_for", lambda *args: seen.append(args[1].tuning_rate) or passes_for(*args))
+    layer = sdc_fast.SDConv2d(4, 8, 3, padding=1, backend="cuda").cuda()
+    forward, _ = compiled(layer)
+    for layer.rate in (0.1, 0.5):
+        forward(images(3, 4, device="cuda"))
+        assert seen[-1] == layer.rate
 
 
 def test_a_weight_moved_behind_the_layers_back():
@@ -243,19 +252,17 @@ def test_a_second_derivative_through_the_operator():
 
 
 def test_eager_layers_inside_a_compiled_region_keep_their_kernels_from_the_compiler(monkeypatch):
-    compiling, empty = [], Problem.empty
-
-    def spy(problem, shape):
-        compiling.append(torch.compiler.is_compiling())
-        return empty(problem, shape)
-
-    monkeypatch.setattr(Problem, "empty", spy)
-    case = harness.Case()
-    x, w, radius, _, _, dy = harness.operands(case)
-    problem, x = harness.problem_of(case), x.requires_grad_()
+    compiling = []
+    for name in ("forward", "backward"):
+        method = getattr(Passes, name)
+        spy = lambda *args, method=method: compiling.append(torch.compiler.is_compiling()) or method(*args)  # noqa: E731
+        monkeypatch.setattr(Passes, name, spy)
+    x, w, radius, _, _, dy = harness.operands(harness.Case())
+    convolve = torch.compiler.disable(call.convolve, recursive=False)
+    levels, rings = encode(2, x.requires_grad_(), w, radius, None, None)
 
     def run():
-        y = autograd.convolve(problem, "cpu", x, w, radius, None, None)
+        y = convolve(x, w, None, levels, rings, ((1, 1), (1, 1), (1, 1), 1, "cpu"))
         return y, *torch.autograd.grad(y, x, dy)
 
     left_eager = torch.compiler.disable(run, recursive=False)
@@ -296,11 +303,11 @@ def test_transforms_inside_a_compiled_function():
 )
 @pytest.mark.parametrize("backend", [pytest.param("masked", marks=pytest.mark.exhaustive), "cpu"])
 def test_opcheck(case, backend):
-    x, w, radius, bias, scale, dy = harness.operands(case)
-    w = w.nan_to_num()
-    options = (*ops.pack(harness.problem_of(case)), backend)
-    torch.library.opcheck(torch.ops.sdc_fast.conv2d_backward.default, (dy, x, w, radius, scale, case.needs, *options))
+    x, w, _, bias, _, dy = tensors = harness.operands(case)
+    w, (levels, rings) = w.nan_to_num(), harness.encoded(tensors)
+    others = (levels, rings.values, *ops.pack(backend, harness.problem_of(case), case.needs))
+    torch.library.opcheck(torch.ops.sdc_fast.conv2d_backward.default, (dy, x, w, *others))
     for tensor, needed in zip((x, w, bias), case.needs, strict=True):
         if needed:
             tensor.requires_grad_()
-    torch.library.opcheck(torch.ops.sdc_fast.conv2d.default, (x, w, bias, radius, scale, *options))
+    torch.library.opcheck(torch.ops.sdc_fast.conv2d.default, (x, w, bias, *others))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sdc_fast
-from tests.nn.models import assert_same, images, on_each_backend, oracle, small_model
+from tests.nn.models import assert_same, images, on_cpu_backends, oracle, small_model
 
 RANKS, STEPS = 2, 3
 WRAPPERS = ("ddp", "fsdp2")
@@ -67,7 +67,7 @@ def trained(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 
-@on_each_backend
+@on_cpu_backends
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_two_ranks_train_as_one_process_on_both_batches(trained, wrapper, backend):
     model, scheduler = build("masked")

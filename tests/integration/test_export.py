@@ -8,7 +8,7 @@ from torchvision.models import resnet18
 from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
 import sdc_fast
-from tests.nn.models import assert_same, images, on_each_backend, oracle, small_model, step
+from tests.nn.models import assert_same, images, on_cpu_backends, oracle, small_model, step
 
 DYNAMIC_BATCH = ({0: torch.export.Dim("batch")},)
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
@@ -61,7 +61,7 @@ def test_torchscript():
         assert_same([module(images(3))], [wanted])
 
 
-@on_each_backend
+@on_cpu_backends
 def test_a_feature_extractor_draws_in_training_only(backend):
     model = deployed(backend)
     scheduler = sdc_fast.RateScheduler(model, lambda step: 1 / (step + 1))

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sdc_fast
 from sdc_fast import MixConv2d, RateScheduler, schedules
-from tests.nn.models import assert_same, images, on_each_backend, oracle, plain_model, small_model, step
+from tests.nn.models import assert_same, images, on_cpu_backends, oracle, plain_model, small_model, step
 
 
 def both_layers(backend="auto"):
@@ -46,7 +46,7 @@ def through_a_file(value, **options):
     return torch.load(file, **options)
 
 
-@on_each_backend
+@on_cpu_backends
 def test_resuming_gives_the_same_losses(backend):
     parts = set_up(backend)
     train(*parts, 4)
@@ -70,7 +70,7 @@ def test_checkpoints_pass_both_ways():
     assert torch.equal(plain(images()), fresh(images()))
 
 
-@on_each_backend
+@on_cpu_backends
 @pytest.mark.parametrize("how", ["reentrant", "non-reentrant"])
 def test_activation_checkpointing(how, backend):
     model = small_model(backend, per="sample")
@@ -93,14 +93,14 @@ def test_selective_checkpointing():
     assert_same(step(model, images(), forward=forward), step(oracle(model), images()))
 
 
-@on_each_backend
+@on_cpu_backends
 def test_each_call_before_a_backward_keeps_its_own_radii(backend):
     model = small_model(backend)
     found, wanted = (step(m, images(), forward=lambda x, m=m: m(x) * m(x.flip(2))) for m in (model, oracle(model)))
     assert_same(found, wanted)
 
 
-@on_each_backend
+@on_cpu_backends
 def test_a_gradient_penalty(backend):
     def penalty(model):
         return step(
@@ -207,7 +207,7 @@ def test_an_ema_copy_is_that_of_the_plain_model(library):
     assert ours[2].rate == 0.5
 
 
-@on_each_backend
+@on_cpu_backends
 @pytest.mark.parametrize(
     "duplicate",
     [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), lambda m: through_a_file(m, weights_only=False)],
@@ -229,7 +229,7 @@ def test_a_pickled_layer_holds_plain_data_only():
             assert repr(through_a_file(layer, weights_only=True)) == repr(layer)
 
 
-@on_each_backend
+@on_cpu_backends
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_casts_keep_the_rate(dtype, backend):
     model, wanted = both_layers(backend).to(dtype).float(), both_layers(backend)
@@ -238,7 +238,7 @@ def test_casts_keep_the_rate(dtype, backend):
     assert_same(step(model, images()), step(wanted, images()), 0)
 
 
-@on_each_backend
+@on_cpu_backends
 @pytest.mark.parametrize("how", ["to_empty", "assign", "by hand"])
 def test_construction_on_the_meta_device(how, backend):
     wanted = both_layers(backend)
@@ -256,7 +256,7 @@ def test_construction_on_the_meta_device(how, backend):
     assert_same(step(model, images()), step(wanted, images()), 0)
 
 
-@on_each_backend
+@on_cpu_backends
 def test_inference_mode(backend):
     wanted, trained = both_layers(backend), both_layers(backend)
     with torch.inference_mode():

@@ -9,8 +9,12 @@ from torch import nn
 import sdc_fast
 from tests import harness
 
+LAYERS = {1: sdc_fast.SDConv1d, 2: sdc_fast.SDConv2d, 3: sdc_fast.SDConv3d}
+PLAIN_LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+REFERENCES = {1: sdc_fast.reference.conv1d, 2: sdc_fast.reference.conv2d, 3: sdc_fast.reference.conv3d}
+
 # On small layers "auto" may choose torch's convolution, so "cpu" makes sure of kernels that take raw pointers.
-on_each_backend = pytest.mark.parametrize("backend", ["auto", "cpu"])
+on_cpu_backends = pytest.mark.parametrize("backend", ["auto", "cpu"])
 
 
 def plain_model():
@@ -30,8 +34,8 @@ def small_model(backend="auto", rate=0.5, **options):
     return sdc_fast.convert(plain_model(), rate, backend=backend, **options)
 
 
-def images(batch=2, channels=3, size=(7, 6), seed=1):
-    return torch.randn(batch, channels, *size, generator=torch.Generator().manual_seed(seed))
+def images(batch=2, channels=3, size=(7, 6), seed=1, device="cpu"):
+    return torch.randn(batch, channels, *size, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
 def ring_scale(rate, kernel_size):
@@ -39,34 +43,45 @@ def ring_scale(rate, kernel_size):
     return 1 / (1 - rate * torch.arange(1, rings + 1, dtype=torch.float64) / rings)
 
 
-def convolve_with_radius(layer, x, radius, rate):
+def convolve_with_radius(layer, x, radius, rate, weight=None):
     """Return a layer's training output for given radii."""
-    padding = layer.padding
+    padding, weight = layer.padding, layer.weight if weight is None else weight
     if layer.padding_mode != "zeros":
         x, padding = nn.functional.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode), 0
-    scale = ring_scale(rate, layer.weight.shape[2:]).to(x.device)
+    scale = ring_scale(rate, weight.shape[2:]).to(x.device)
     options = (layer.stride, padding, layer.dilation, layer.groups)
-    return sdc_fast.reference.conv2d(x, layer.weight, radius, layer.bias, *options, ring_scale=scale)
+    return REFERENCES[weight.dim() - 2](x, weight, radius, layer.bias, *options, ring_scale=scale)
 
 
-class Oracle(nn.Conv2d):
+def convolve_with_draw(layer, x, rate, per="filter", weight=None):
+    """Return a layer's training output, for the radii that `sample_radius` draws now."""
+    filters, channels, *kernel_size = layer.weight.shape
+    batch = len(x) if x.dim() == layer.weight.dim() else 1
+    shape = {"filter": filters, "sample": (batch, filters, 1), "connection": (1, filters, channels)}[per]
+    radius = sdc_fast.sample_radius(shape, kernel_size, rate, device=x.device)
+    return convolve_with_radius(layer, x, radius, rate, weight)
+
+
+class Oracle(nn.Module):
     def forward(self, x):
-        filters, channels, *kernel_size = self.weight.shape
-        batch = len(x) if x.dim() == 4 else 1
-        shape = {"filter": filters, "sample": (batch, filters, 1), "connection": (1, filters, channels)}[self.per]
-        radius = sdc_fast.sample_radius(shape, kernel_size, self.rate, device=x.device)
-        return convolve_with_radius(self, x, radius, self.rate)
+        return convolve_with_draw(self, x, self.rate, self.per)
 
 
 def oracle(model):
-    """Copy a model, with each SDConv2d replaced by `sample_radius` and the reference, at its current rate."""
+    """Copy a model, with each drawing layer replaced by `sample_radius` and the reference, at its current rate."""
     twin = copy.deepcopy(model)
     for layer in twin.modules():
-        if isinstance(layer, sdc_fast.SDConv2d):
+        if isinstance(layer, tuple(LAYERS.values())):
             rate, per = layer.current_rate, layer.per
             layer.__class__ = Oracle
             layer.rate, layer.per = rate, per
-    return twin
+    return sdc_fast.revert(twin)
+
+
+def draws_random_numbers(function, *arguments):
+    before = torch.get_rng_state()
+    function(*arguments)
+    return not torch.equal(torch.get_rng_state(), before)
 
 
 def step(model, x, seed=0, *, forward=None, before_backward=lambda: None):

@@ -7,12 +7,34 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from sdc_fast import MixConv2d, RateScheduler, SDConv2d, convert, revert, sampling, schedules, summary
-from tests.nn.models import assert_same, images, oracle, plain_model, small_model, step
+from sdc_fast import (
+    MixConv2d,
+    RadiusConv2d,
+    RateScheduler,
+    SDConv2d,
+    accelerate,
+    convert,
+    revert,
+    sampling,
+    schedules,
+    summary,
+)
+from tests.nn.models import (
+    LAYERS,
+    PLAIN_LAYERS,
+    assert_same,
+    draws_random_numbers,
+    images,
+    oracle,
+    plain_model,
+    small_model,
+    step,
+)
 
 
-class Custom(nn.Conv2d):
-    pass
+class Final(nn.Conv2d):
+    def __init_subclass__(cls):
+        raise TypeError("Final is final")
 
 
 def zoo(**extra):
@@ -25,18 +47,24 @@ def zoo(**extra):
         "block": nn.Sequential(nn.Conv2d(8, 8, 7, groups=8)),
         "up": nn.ConvTranspose2d(8, 8, 3),
         "mix": MixConv2d(8),
+        "pruned": RadiusConv2d(8, 8, 3),
+        "out": nn.Conv2d(8, 4, 3),
+        "fourier": nn.Conv2d(8, 8, 3, dtype=torch.complex64),
+        "time": nn.Conv1d(8, 8, 31),
+        "frames": nn.Conv1d(8, 8, 4, stride=4),
+        "video": nn.Conv3d(8, 8, (3, 1, 1), stride=(1, 2, 2)),
     }
     return nn.Sequential(OrderedDict(layers | extra))
 
 
 def rates(model):
-    return {name: layer.rate for name, layer in model.named_modules() if isinstance(layer, SDConv2d)}
+    return {name: layer.rate for name, layer in model.named_modules() if isinstance(layer, tuple(LAYERS.values()))}
 
 
 def test_the_default_rule():
     model = zoo()
     assert convert(model) is model
-    assert rates(model) == {"dense": 0.1, "strip": 0.1, "block.0": 0.1}
+    assert rates(model) == {"dense": 0.1, "strip": 0.1, "block.0": 0.1, "time": 0.1, "video": 0.1}
 
 
 @pytest.mark.parametrize(
@@ -51,14 +79,33 @@ def test_include_replaces_the_rule(include, names):
     assert list(rates(convert(zoo(), include=include))) == names
 
 
+@pytest.mark.parametrize(
+    ("include", "exclude", "names"),
+    [
+        (None, ["time", "block.*"], ["dense", "strip", "video"]),
+        (None, lambda name, layer: not isinstance(layer, nn.Conv2d), ["dense", "strip", "block.0"]),
+        ("st*", "strip", ["stem"]),
+    ],
+)
+def test_exclude_is_applied_last(include, exclude, names):
+    assert list(rates(convert(zoo(), include=include, exclude=exclude))) == names
+
+
+def test_an_excluded_layer_keeps_its_rate():
+    assert rates(convert(convert(zoo(), 0.2), 0.3, exclude="dense"))["dense"] == 0.2
+
+
 def test_a_shared_layer_answers_to_each_of_its_names():
     layer = nn.Conv2d(8, 8, 3)
+    assert rates(convert(nn.Sequential(layer, layer, nn.Conv2d(8, 8, 3)), exclude="0")) == {"2": 0.1}
     assert rates(convert(nn.Sequential(layer, layer), include="1")) == {"0": 0.1}
 
 
 def test_a_pattern_that_matches_nothing_is_named():
     with pytest.warns(UserWarning, match="blok"):
         convert(zoo(), include=["dense", "blok.*"])
+    with pytest.warns(UserWarning, match="exclude .*'block'"):
+        convert(zoo(), exclude="block")
 
 
 def test_a_second_call_updates_the_layers_that_it_chooses():
@@ -84,11 +131,11 @@ def test_hooks_ties_modes_and_the_optimizer_survive():
     model = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 3).eval())
     model[1].weight = model[0].weight
     seen, before = [], model[0].weight.detach().clone()
-    model[0].register_forward_hook(lambda layer, *_: seen.append(type(layer)))
+    model[0].register_forward_hook(lambda layer, *_: seen.append(layer))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     step(convert(model), images(2, 8))
     optimizer.step()
-    assert seen == [SDConv2d]
+    assert seen == [model[0]]
     assert [layer.training for layer in model] == [True, False]
     assert model[1].weight is model[0].weight
     assert not torch.equal(model[0].weight, before)
@@ -104,7 +151,7 @@ def test_parametrizations_survive(wrap):
     assert torch.equal(layer.eval()(x), untouched.eval()(x))
     assert not torch.equal(layer.train()(x), layer(x))
     assert all(gradient.any() for gradient in step(layer, x))
-    assert type(parametrize.remove_parametrizations(convert(untouched), "weight")) is SDConv2d
+    assert isinstance(parametrize.remove_parametrizations(convert(untouched), "weight"), SDConv2d)
     assert type(parametrize.remove_parametrizations(revert(layer), "weight")) is nn.Conv2d
 
 
@@ -114,23 +161,45 @@ def test_pruning_survives():
     assert torch.equal(layer.weight_orig.grad != 0, layer.weight_mask.bool())
 
 
-def test_a_subclass_is_left_alone_and_named():
-    with pytest.warns(UserWarning, match=r"odd \(Custom\)$"):
-        model = convert(zoo(odd=Custom(8, 8, 3), unchosen=Custom(8, 8, 1)))
-    assert type(model.odd) is Custom
-    with pytest.raises(ValueError, match="Custom"):
-        convert(Custom(8, 8, 3))
+def test_a_layer_that_cannot_be_taken_is_named():
+    with pytest.warns(UserWarning, match=r"alone: fourier \(Conv2d\): complex; odd \(Final\): .*Final is final\)$"):
+        model = convert(zoo(odd=Final(8, 8, 3), unchosen=Final(8, 8, 1)), exclude="un*", include="*")
+    assert type(model.odd) is Final and type(model.fourier) is nn.Conv2d
+    with pytest.raises(ValueError, match="Final"):
+        convert(Final(8, 8, 3))
+
+
+@pytest.mark.parametrize("function", [convert, accelerate, revert])
+def test_layers_with_chosen_radii_are_left_alone(function):
+    options = {} if function is revert else {"include": "*", "exclude": "fourier"}
+    model = function(zoo(), **options)
+    assert (type(model.mix), type(model.pruned)) == (MixConv2d, RadiusConv2d)
+
+
+@pytest.mark.parametrize("rank", LAYERS)
+def test_a_layer_built_from_a_converted_layers_class_draws_only_if_asked(rank):
+    converted, x = convert(PLAIN_LAYERS[rank](8, 8, 3), 0.5), images(2, 8, (5,) * rank)
+    assert isinstance(converted, LAYERS[rank])
+    built = type(converted)(8, 8, 3, bias=False)
+    RateScheduler([converted, built], lambda step: 1)
+    assert built.rate == 0 and not draws_random_numbers(built, x)
+    assert type(revert(built)) is PLAIN_LAYERS[rank]
+    asked = type(converted)(8, 8, 3, rate=0.5, per="sample")
+    assert_same(step(asked, x), step(oracle(asked), x))
+    assert (asked.rate, LAYERS[rank](8, 8, 3).rate) == (0.5, 0.1)
 
 
 @pytest.mark.parametrize(
     ("extra", "options", "error", "message"),
     [
         ({"last": nn.LazyConv2d(8, 3)}, {}, ValueError, "last .* lazy"),
-        ({"last": Custom(8, 8, 3)}, {}, UserWarning, "Custom"),
+        ({"last": Final(8, 8, 3)}, {}, UserWarning, "Final"),
         ({}, {"include": "missing"}, ValueError, "missing"),
         ({}, {"include": []}, ValueError, "include"),
         ({}, {"include": [nn.Conv2d]}, TypeError, "include"),
         ({}, {"include": nn.Conv2d}, TypeError, "include"),
+        ({}, {"exclude": "*"}, ValueError, "exclude"),
+        ({}, {"exclude": 3}, TypeError, "exclude"),
         ({}, {"rate": 1}, ValueError, "rate"),
         ({}, {"per": "tap"}, ValueError, "per"),
         ({}, {"backend": "fast"}, ValueError, "backend"),
@@ -153,10 +222,10 @@ def test_nothing_to_convert_is_an_error():
 def test_a_lazy_layer_converts_after_its_first_call():
     layer = nn.LazyConv2d(8, 3)
     layer(images(2, 8))
-    assert type(convert(layer)) is SDConv2d
+    assert isinstance(convert(layer), SDConv2d)
 
 
-@pytest.mark.parametrize("function", [convert, revert, summary])
+@pytest.mark.parametrize("function", [convert, accelerate, revert, summary])
 def test_a_state_dict_is_no_model(function):
     with pytest.raises(TypeError, match="model"):
         function(plain_model().state_dict())
@@ -185,8 +254,8 @@ def test_revert_names_subclasses():
 
 
 def test_summary():
-    model = convert(zoo(odd=Custom(8, 8, 3), lazy=nn.LazyConv2d(8, 3)), 0.2, include=["dense", "block.0"])
-    RateScheduler(model.dense, lambda step: 0.25)
+    model = convert(zoo(odd=Final(8, 8, 3), lazy=nn.LazyConv2d(8, 3)), 0.2, include=["dense", "block.0"])
+    RateScheduler(accelerate(model, include=["block.0", "time"]).dense, lambda step: 0.25)
     assert summary(model).splitlines() == [
         "layer    channels  kernel  state",
         "stem     4 -> 8    3x3     left alone: stem",
@@ -194,9 +263,15 @@ def test_summary():
         "strip    8 -> 8    1x7     left alone: not included in a convert call",
         "point    8 -> 8    1x1     left alone: 1x1 kernel",
         "patch    8 -> 8    2x2     left alone: patch embedding",
-        "block.0  8 -> 8    7x7     rate 0.2 per filter",
+        "block.0  8 -> 8    7x7     rate 0.2 per filter, accelerated",
         "up       8 -> 8    3x3     left alone: ConvTranspose2d",
         "mix      8 -> 8    3,5,7   MixConv2d: fixed radii",
-        "odd      8 -> 8    3x3     left alone: subclass Custom",
+        "pruned   8 -> 8    3x3     RadiusConv2d: chosen radii",
+        "out      8 -> 4    3x3     left alone: few filters",
+        "fourier  8 -> 8    3x3     left alone: complex",
+        "time     8 -> 8    31      accelerated",
+        "frames   8 -> 8    4       left alone: patch embedding",
+        "video    8 -> 8    3x1x1   left alone: not included in a convert call",
+        "odd      8 -> 8    3x3     left alone: its class cannot be extended (Final is final)",
         "lazy     0 -> 8    3x3     left alone: lazy",
     ]

@@ -7,8 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from sdc_fast import RateScheduler, SDConv2d, convert, revert, schedules
-from sdc_fast.nn import odds
-from tests.nn.models import assert_same, images, on_each_backend, oracle, plain_model, small_model, step
+from sdc_fast.nn import state
+from tests.nn.models import assert_same, images, on_cpu_backends, oracle, plain_model, small_model, step
 
 
 @pytest.mark.parametrize(
@@ -44,14 +44,13 @@ def test_bad_schedules_are_named(value):
         schedules.cool_down(100, 4)
 
 
-@on_each_backend
-def test_the_factor_scales_each_layers_own_rate(backend):
-    model = small_model(backend, 0.8)
+def test_the_factor_scales_each_layers_own_rate(backend, device):
+    model, x = small_model(backend, 0.8).to(device), images(device=device)
     scheduler = RateScheduler(model, schedules.linear(2))
     model[4].rate = 0.4
     for factor in (0, 0.5, 1, 1):
         assert [(layer.rate, layer.current_rate) for layer in model[2:5:2]] == [(r, r * factor) for r in (0.8, 0.4)]
-        assert_same(step(model, images()), step(oracle(model), images()))
+        assert_same(step(model, x), step(oracle(model), x))
         scheduler.step()
 
 
@@ -103,7 +102,7 @@ def test_bad_arguments_are_named():
         RateScheduler(torch.optim.SGD(small_model().parameters()), schedules.linear(4))
 
 
-@on_each_backend
+@on_cpu_backends
 @pytest.mark.parametrize("how", ["plain", "reentrant", "non-reentrant", "hooks"])
 def test_steps_between_a_forward_and_its_backward_leave_it_alone(how, backend):
     model = small_model(backend, 0.9)
@@ -123,19 +122,19 @@ def test_steps_between_a_forward_and_its_backward_leave_it_alone(how, backend):
 
 def test_a_captured_graph_sees_new_rates_and_its_backward_does_not(monkeypatch):
     """A graph holds addresses, as the arrays here do. This is the GPU's logic, on CPU tensors."""
-    monkeypatch.setattr(odds, "_replays_graphs", lambda device: True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(state, "_replays_graphs", lambda device: True)
+    monkeypatch.setattr(state, "_is_capturing", lambda weight: True)
     layer = SDConv2d(4, 4, 3, rate=0.5)
-    drop, scale = (tensor.data.numpy() for tensor in layer._derived.for_graphs)
-    saved = layer._derived.for_forward()
-    assert saved.drop.data_ptr() == drop.ctypes.data and saved.scale.data_ptr() != scale.ctypes.data
+    rings = layer._sdc_fast.rings(True, layer.weight)
+    saved, at_address = rings.values, rings.values.data.numpy()
+    assert rings.volatile
     layer.rate = 0.1
-    layer.load_state_dict(layer.float().state_dict())
+    layer.load_state_dict(layer.half().float().state_dict())
     with torch.inference_mode():
         layer.rate = 0.2
-    assert [*drop, *scale] == pytest.approx([0.1, 0.2, 1 / 0.9, 1 / 0.8])
-    assert saved.scale.tolist() == pytest.approx([1 / 0.75, 2])
-    assert not any(tensor.is_inference() for tensor in layer._derived.for_graphs)
+    assert at_address.flatten() == pytest.approx([0.1, 0.2, 1 / 0.9, 1 / 0.8])
+    assert saved[1].tolist() == pytest.approx([1 / 0.75, 2])
+    assert not rings.values.is_inference()
 
 
 @pytest.mark.gpu

@@ -6,9 +6,11 @@ import torch
 from torch import nn
 
 import sdc_fast
-from sdc_fast import SDConv2d, functional
-from sdc_fast.nn.sdconv import tuning_class
-from tests.nn.models import assert_same, images, on_each_backend, oracle, step
+from sdc_fast import SDConv2d
+from sdc_fast.nn import fastconv
+from sdc_fast.nn.state import tuning_class
+from tests import harness
+from tests.nn.models import LAYERS, PLAIN_LAYERS, assert_same, images, on_cpu_backends, oracle, step
 
 OPTIONS = [
     {"kernel_size": 3, "padding": 1},
@@ -21,21 +23,52 @@ OPTIONS = [
     {"kernel_size": 3, "padding": (1, 2), "padding_mode": "replicate"},
     {"kernel_size": 5, "padding": 2, "padding_mode": "circular", "stride": 2},
 ]
+OTHER_RANKS = [
+    {"kernel_size": (7,), "padding": 3, "groups": 4},
+    {"kernel_size": (4,), "padding": "same", "dilation": 3, "padding_mode": "circular"},
+    {"kernel_size": (3, 3, 3), "padding": 1},
+    {"kernel_size": (5, 1, 2), "padding": (2, 0, 1), "stride": (2, 1, 1), "groups": 2, "bias": False},
+]
+PERS = ["filter", "sample", "connection"]
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
-@on_each_backend
-@pytest.mark.parametrize("per", ["filter", "sample", "connection"])
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_training_draws_as_sample_radius_and_scales_each_ring(options, per, backend):
+def rank_of(options):
+    return 2 if isinstance(options["kernel_size"], int) else len(options["kernel_size"])
+
+
+def inputs(options, batch=3, device="cpu"):
+    return images(batch, 4, {1: (11,), 2: (7, 6), 3: (4, 3, 5)}[rank_of(options)], device=device)
+
+
+def assert_trains_as_the_oracle(options, per, backend, device="cpu"):
     torch.manual_seed(0)
-    layer, x = SDConv2d(4, 8, **options, rate=0.6, per=per, backend=backend), images(3, 4)
+    layer = LAYERS[rank_of(options)](4, 8, **options, rate=0.6, per=per, backend=backend).to(device)
+    x = inputs(options, device=device)
     assert_same(step(layer, x), step(oracle(layer), x))
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_evaluation_is_conv2d_and_so_is_rate_zero(options):
-    plain, layer, x = nn.Conv2d(4, 8, **options), SDConv2d(4, 8, **options, rate=0.5), images(3, 4)
+@on_cpu_backends
+@pytest.mark.parametrize("per", PERS)
+@pytest.mark.parametrize("options", OPTIONS + OTHER_RANKS, ids=str)
+def test_training_draws_as_sample_radius_and_scales_each_ring(options, per, backend):
+    assert_trains_as_the_oracle(options, per, backend)
+
+
+@pytest.mark.parametrize(
+    ("options", "per"),
+    [*((OPTIONS[0], per) for per in PERS), *((options, "filter") for options in (OPTIONS[2], *OTHER_RANKS[::2]))],
+    ids=str,
+)
+def test_every_backend_reads_the_draw(options, per, backend, device, require):
+    require(harness.Case(per=per))
+    assert_trains_as_the_oracle(options, per, backend, device)
+
+
+@pytest.mark.parametrize("options", OPTIONS + OTHER_RANKS, ids=str)
+def test_evaluation_is_torchs_convolution_and_so_is_rate_zero(options):
+    plain, x = PLAIN_LAYERS[rank_of(options)](4, 8, **options), inputs(options)
+    layer = LAYERS[rank_of(options)](4, 8, **options, rate=0.5)
     layer.load_state_dict(plain.state_dict(), strict=True)
     state = torch.get_rng_state()
     assert torch.equal(layer.eval()(x), plain(x))
@@ -61,7 +94,7 @@ def test_the_mean_training_output_is_the_evaluation_output():
     assert ((draws.mean(0) - layer.eval()(x)[0]).abs() < 4 * draws.std(0) / math.sqrt(len(draws))).all()
 
 
-@on_each_backend
+@on_cpu_backends
 @pytest.mark.parametrize("per", ["filter", "sample", "connection"])
 def test_unbatched_and_empty_input(per, backend):
     layer = SDConv2d(4, 8, 3, rate=0.5, per=per, backend=backend)
@@ -71,7 +104,7 @@ def test_unbatched_and_empty_input(per, backend):
     assert not dw.any() and not db.any()
 
 
-@on_each_backend
+@on_cpu_backends
 def test_settings_and_weights_edited_after_construction_take_effect(backend):
     layer, x = SDConv2d(4, 8, 3, stride=2, rate=0.5, backend=backend), images(2, 4)
     layer(x)
@@ -88,8 +121,8 @@ def test_float64_is_scaled_in_float64():
 @pytest.fixture
 def calls(monkeypatch):
     """Record the arguments that layers pass on."""
-    seen, convolve = [], functional.convolve
-    monkeypatch.setattr(functional, "convolve", lambda *args: seen.append(args) or convolve(*args))
+    seen, convolve = [], fastconv.convolve
+    monkeypatch.setattr(fastconv, "convolve", lambda *args: seen.append(args) or convolve(*args))
     return seen
 
 
@@ -98,7 +131,8 @@ def test_the_draw_of_a_bfloat16_layer_stays_in_float32(calls):
     torch.manual_seed(0)
     layer(torch.ones(1, 1, 3, 3, dtype=torch.bfloat16))
     torch.manual_seed(0)
-    assert torch.equal(calls[0][2] - 1, sdc_fast.sample_radius(20000, 3, 0.001))
+    levels, rings = calls[0][3:5]
+    assert torch.equal((levels.view(-1, 1) >= rings.values[0]).sum(1) - 1, sdc_fast.sample_radius(20000, 3, 0.001))
 
 
 def test_no_rate_reaches_the_settings_on_the_cpu(calls):
@@ -106,7 +140,7 @@ def test_no_rate_reaches_the_settings_on_the_cpu(calls):
     for layer.rate in (0.1, 0.7):
         layer(images(2, 4))
     assert calls[0][5] == calls[1][5]
-    assert calls[0][5].tuning_rate is None
+    assert calls[0][5][-1] is None
 
 
 def test_a_gpu_tunes_at_few_rates():

@@ -1,0 +1,232 @@
+"""The generic layer: a torch convolution of any rank and any subclass, whose call goes to this package.
+
+Its methods come before those of the layer's own class, so it adds no name that a subclass might use as well. What it
+holds is in `State`, and what it does is in this module's functions.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from sdc_fast._core.arguments import settle
+from sdc_fast._core.call import convolve
+from sdc_fast._core.draw import draw_levels
+from sdc_fast._core.levels import RingTable, level_shape
+from sdc_fast.backends import check_name
+from sdc_fast.nn import recompute
+from sdc_fast.nn.base import is_torchs_own, pad_by_mode
+from sdc_fast.nn.reroute import Reroute, active_mode, unwatch_children, watch_children
+from sdc_fast.nn.state import State, state_of
+
+if TYPE_CHECKING:
+    from torch.nn.modules.conv import _ConvNd as Convolution
+else:
+    Convolution = nn.Module
+
+
+class FastConv(Convolution):
+    """The base of every converted or accelerated layer. It comes before a torch convolution among a class's bases."""
+
+    _sdc_fast: State
+
+    @property
+    def backend(self) -> str:
+        """As in `sdc_fast.conv2d`."""
+        return self._sdc_fast.backend
+
+    @backend.setter
+    def backend(self, backend: str) -> None:
+        self._sdc_fast.backend = check_name(backend)
+
+    def forward(self, input: Tensor) -> Tensor:
+        attributes = self.__dict__
+        if "_sdc_fast" not in attributes:  # Someone kept this method, and the layer has been reverted since.
+            return type(self).forward(self, input)
+        state = attributes["_sdc_fast"]
+        if state.custom or "forward" in attributes or "_conv_forward" in attributes or not isinstance(input, Tensor):
+            return run_rerouted(self, super().forward, input)
+        weight = self.weight
+        rings = state.rings(self.training, weight)
+        if rings is None and not state.accelerated:
+            return self._conv_forward(input, weight, self.bias)
+        input, padding = pad_by_mode(self, input)
+        rank = len(self.kernel_size)
+        return _convolve(state, rings, rank, input, weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+    def extra_repr(self) -> str:
+        state = self._sdc_fast
+        options = (
+            ("rate", state.rate, state.draws),
+            ("current_rate", state.current_rate, state.current_rate != state.rate),
+            ("per", state.per, state.per != "filter"),
+            ("accelerated", True, state.accelerated),
+            ("backend", state.backend, state.backend != "auto"),
+        )
+        return super().extra_repr() + "".join(f", {name}={value!r}" for name, value, shown in options if shown)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _wrap_patch(self, value) if name == "forward" else value)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._apply(*args, **kwargs)
+        self._sdc_fast.follow(self)
+        return result
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._sdc_fast.follow(self)  # With assign=True the parameters may have changed device.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_sdc_fast": self._sdc_fast.stored()}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        state = State(**attributes["_sdc_fast"])
+        super().__setstate__(attributes | {"_sdc_fast": state})
+        state.follow(self)
+
+
+def attach(layer: FastConv, state: State) -> None:
+    """Give a layer its state, once it has its class, and see to it that a forward pass of its own is rerouted."""
+    layer.__dict__["_sdc_fast"] = state
+    state.custom = not (is_torchs_own(super(FastConv, layer).forward) and is_torchs_own(type(layer)._conv_forward))
+    if "forward" in layer.__dict__:
+        layer.forward = layer.__dict__["forward"]  # type: ignore[method-assign]
+    if is_custom(layer):
+        watch_children(layer)
+
+
+def detach(layer: FastConv, own: type[nn.Module]) -> None:
+    """Undo `attach`, before the layer returns to its ``own`` class."""
+    attributes = layer.__dict__
+    del attributes["_sdc_fast"]
+    attributes.pop("__module__", None)
+    unwatch_children(layer)
+    if "forward" in attributes:
+        patch = attributes["forward"]
+        if _is_wrapped(patch):
+            attributes["forward"] = patch.args[1]
+        elif _is_class_forward(layer, patch):
+            attributes["forward"] = own.forward.__get__(layer)
+
+
+def is_custom(layer: FastConv) -> bool:
+    """Say whether the layer's class, or a patch on the layer itself, has changed its forward pass."""
+    return layer._sdc_fast.custom or "forward" in layer.__dict__ or "_conv_forward" in layer.__dict__
+
+
+def run_rerouted(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a forward pass that is not ours, with its convolution drawn or accelerated."""
+    state = state_of(layer)
+    if state is None:
+        return forward(*args, **kwargs)
+    compiling = torch.compiler.is_compiling()
+    region = None if compiling else recompute.region()
+    mode = active_mode(layer)
+    if mode is not None:
+        outer, mode.region = mode.region, region
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            mode.region = outer
+    draws = state.would_draw(layer.training)
+    if not (draws or state.accelerated or (state.draws and not compiling and recompute.is_involved())):
+        return forward(*args, **kwargs)
+    if not compiling:
+        watch_children(layer)
+    mode = Reroute(layer, _own_convolution)
+    mode.region = region
+    with mode:
+        output = forward(*args, **kwargs)
+    if draws and not mode.calls:
+        _warn_of_no_draw(layer)
+    return output
+
+
+def label(layer: nn.Module, name: str) -> str:
+    return f"{name or 'the layer'} ({nn.utils.parametrize.type_before_parametrizations(layer).__name__})"
+
+
+def _convolve(
+    state: State,
+    rings: RingTable | None,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+) -> Tensor:
+    """Draw with ``rings``, or not at all, and convolve. Settings are read at each call, since surgery edits them."""
+    levels = tuning_rate = None
+    if rings is not None:
+        batch = input.shape[0] if state.per == "sample" and input.dim() == rank + 2 else 1
+        levels = draw_levels(level_shape(state.per, batch, weight.shape), weight.device)
+        tuning_rate = state.tuning_rate if weight.is_cuda else None
+    settings = (stride, padding, dilation, groups, state.backend, tuning_rate)
+    if type(stride) is not tuple or len(stride) != rank or type(padding) is list or type(dilation) is list:
+        settings = settle(rank, *settings)
+    return convolve(input, weight, bias, levels, rings, settings)
+
+
+def _own_convolution(mode: Reroute, plain: Callable[..., Tensor], input: Any, weight: Tensor, *others: Any) -> Tensor:
+    layer = mode.layer
+    state = layer._sdc_fast
+    rings = state.rings(layer.training, weight)
+    if rings is None:
+        if not (state.accelerated and isinstance(input, Tensor)):
+            return plain(input, weight, *others)
+    elif not isinstance(input, Tensor):
+        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+    elif mode.calls > 1:
+        raise RuntimeError(
+            f"{label(layer, state.name)} convolves twice with a weight of its own shape, and only one call can draw; "
+            "leave it out with convert's exclude="
+        )
+    elif not torch.compiler.is_compiling() and recompute.region() != mode.region:
+        raise RuntimeError(
+            f"{label(layer, state.name)} convolves inside a checkpoint or an autograd.Function of its own, whose "
+            "backward pass would not see the draw; leave it out with convert's exclude="
+        )
+    return _convolve(state, rings, len(layer.kernel_size), input, weight, *others)
+
+
+def _warn_of_no_draw(layer: FastConv) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        from sdc_fast._core import while_compiling
+
+        while_compiling.call(_warn_once, layer._sdc_fast, type(layer).__name__)
+    else:
+        _warn_once(layer._sdc_fast, type(layer).__name__)
+
+
+def _warn_once(state: State, class_name: str) -> None:
+    if not state.warned:
+        state.warned = True
+        warnings.warn(
+            f"{state.name or 'the layer'} ({class_name}) draws nothing: its forward pass made no convolution with a "
+            "weight of its own shape",
+            stacklevel=2,
+        )
+
+
+def _wrap_patch(layer: FastConv, forward: Any) -> Any:
+    """Reroute a ``forward`` that is set on the instance, which hides the class's."""
+    if _is_wrapped(forward) or _is_class_forward(layer, forward) or not callable(forward):
+        return forward
+    wrapped = functools.partial(run_rerouted, layer, forward)
+    wrapped.__wrapped__ = forward  # type: ignore[attr-defined]
+    return wrapped
+
+
+def _is_wrapped(forward: Any) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is run_rerouted
+
+
+def _is_class_forward(layer: FastConv, forward: Any) -> bool:
+    return getattr(forward, "__func__", None) is type(layer).forward and forward.__self__ is layer

@@ -1,0 +1,190 @@
+"""A layer's options, and its current rate as the table that the kernels read.
+
+A rate can change at any moment, and two kinds of reader want opposite things. A pending backward pass must keep the
+old values, so eager calls get tables that are never written to, and that all layers share. A compiled or captured graph
+must see the new values, so each layer also has a table of its own, which on a GPU stays at one address.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sdc_fast._compat import is_exporting, never_compiled
+from sdc_fast._core.levels import RingTable, rate_table
+from sdc_fast._core.watchers import is_traced
+from sdc_fast.nn import recompute
+from sdc_fast.nn.base import any_parameter
+from sdc_fast.rings import outer_ring, scale_dtype
+
+PERS = ("filter", "sample", "connection")
+
+# What a table is made for: the outermost ring, the dtype of the factors, and the device.
+Kind = tuple[int, torch.dtype, torch.device]
+
+
+def check_per(per: str) -> str:
+    if per not in PERS:
+        raise ValueError(f"per must be one of {PERS}, got {per!r}")
+    return per
+
+
+def check_factor(rate: float, factor: float) -> float:
+    """Return a schedule's ``factor`` as a float, or raise if it makes no rate of ``rate``."""
+    if not (factor >= 0 and rate * factor < 1):
+        raise ValueError(f"rate times the schedule's factor must be at least 0 and below 1, got {rate} * {factor!r}")
+    return float(factor)
+
+
+def tuning_class(rate: float) -> float:
+    """Round a rate to one at which a GPU's kernels are timed. Sorting starts to pay between the first two."""
+    return 0.1 if rate < 0.2 else 0.3 if rate < 0.4 else 0.5
+
+
+class State:
+    """All that a converted or accelerated layer holds, as its one attribute ``_sdc_fast``.
+
+    The tables are no buffers, because buffers are rounded by ``half()``, scrambled by ``to_empty`` and averaged by EMA.
+    """
+
+    # What copies and pickles keep. The rest is rebuilt, or belongs to the running program.
+    STORED = ("draws", "accelerated", "rate", "factor", "per", "backend", "custom", "name")
+
+    def __init__(self, **stored: Any) -> None:
+        self.draws = self.accelerated = False
+        self.rate, self.factor, self.per, self.backend = 0.0, 1.0, "filter", "auto"
+        self.custom = False  # Whether the layer's class has a forward pass of its own.
+        self.name = ""  # In the model, for messages.
+        vars(self).update(stored)
+        self.current_rate, self.tuning_rate = self.rate * self.factor, tuning_class(self.rate)
+        self.blocks: dict[object, bool] = {}  # The open `sampling` blocks, oldest first.
+        self.sampling: bool | None = None  # What the newest of them says. None follows the layer's mode.
+        self.warned = False
+        self.history = recompute.History()
+        self.kind: Any = None
+        self.for_graphs: Any = None
+
+    def stored(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.STORED}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(State, **self.stored()), ()
+
+    def set_rate(self, rate: float) -> None:
+        check_factor(rate, self.factor)
+        self.draws, self.rate, self.tuning_rate = True, rate, tuning_class(rate)
+        set_factor([self], self.factor)
+
+    def follow(self, layer: Any) -> None:
+        """Keep the graphs' table beside the layer's parameters."""
+        if self.draws:
+            like = any_parameter(layer)
+            self._move((outer_ring(layer.kernel_size), scale_dtype(like.dtype), like.device))
+
+    def _move(self, kind: Kind) -> None:
+        if kind != self.kind:
+            self.settled = _table(self.current_rate, kind).values
+            with torch.inference_mode(False):  # Inference tensors cannot be saved for backward.
+                self.for_graphs = RingTable(self.settled.clone(), volatile=True)
+            self.kind, self.fixed_address = kind, _replays_graphs(kind[2])
+
+    def would_draw(self, training: bool) -> bool:
+        return self.draws and (training if self.sampling is None else self.sampling)
+
+    def rings(self, training: bool, weight: Tensor) -> RingTable | None:
+        """Return the table for the draw of the call that is being made, or None if it draws nothing."""
+        if not self.draws:
+            return None
+        if not torch.compiler.is_compiling():
+            return self._eager_rings(training if self.sampling is None else self.sampling, weight)
+        if not self.would_draw(training):
+            return None
+        kind = _kind_of(weight)
+        # An exported program keeps the rate that it was made with.
+        return self.for_graphs if kind == self.kind and not is_exporting() else rate_table(self.current_rate, *kind)
+
+    @never_compiled
+    def _eager_rings(self, draws: bool, weight: Tensor) -> RingTable | None:
+        rate = self.current_rate if draws else None
+        capturing = _is_capturing(weight)
+        if recompute.is_involved() and not capturing:
+            rate = self.history.settle(rate, weight.device, self.name)
+        if rate is None:
+            return None
+        kind = _kind_of(weight)
+        if capturing and kind == self.kind:
+            return self.for_graphs
+        if is_traced():
+            return rate_table(rate, *kind)
+        if kind != self.kind:  # Sharding and offloading swap or move a weight without the module's knowledge.
+            self._move(kind)
+        return _shared_table(rate, kind)
+
+
+def state_of(layer: nn.Module) -> Any:
+    """Return a layer's `State`, or None if it is neither converted nor accelerated."""
+    return layer.__dict__.get("_sdc_fast")
+
+
+def drawing_states(models: Iterable[nn.Module]) -> list[State]:
+    """Return the state of each layer that draws. A shared layer may come more than once."""
+    # The scheduler does this at every step, and `modules()` takes several times as long.
+    modules: list[Any] = list(models)
+    states = []
+    for module in modules:
+        if module is not None:
+            attributes = module.__dict__
+            if children := attributes["_modules"]:
+                modules += children.values()
+            if "_sdc_fast" in attributes and attributes["_sdc_fast"].draws:
+                states.append(attributes["_sdc_fast"])
+    return states
+
+
+def set_factor(states: Iterable[State], factor: float) -> None:
+    """Give layers a new factor, and bring their graphs' tables up to date, on a GPU with one launch for all."""
+    targets, sources, last = [], [], None
+    with torch.inference_mode(False):
+        for state in states:
+            state.factor, rate = factor, state.rate * factor
+            if rate == state.current_rate:
+                continue
+            state.current_rate, table = rate, state.for_graphs
+            if table is None:
+                continue
+            if last != (rate, state.kind):
+                last, values = (rate, state.kind), _table(rate, state.kind).values
+            if state.fixed_address:
+                # The address passes to a new tensor. A compiled backward pass that saved the old one keeps its values.
+                saved, table.values = table.values, table.values.data
+                saved.data, state.settled = state.settled, values
+                targets.append(table.values)
+                sources.append(values)
+            else:
+                table.values = values.data  # The compiler would specialise on which layers hold the same tensor.
+        if targets:
+            torch._foreach_copy_(targets, sources)
+
+
+def _kind_of(weight: Tensor) -> Kind:
+    return (max(tuple(weight.shape)[2:]) - 1) // 2, scale_dtype(weight.dtype), weight.device
+
+
+def _table(rate: float, kind: Kind) -> RingTable:
+    return rate_table(rate, *kind) if is_traced() else _shared_table(rate, kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_table(rate: float, kind: Kind) -> RingTable:
+    with torch.inference_mode(False):
+        return rate_table(rate, *kind)
+
+
+def _replays_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _is_capturing(weight: Tensor) -> bool:
+    return weight.is_cuda and torch.cuda.is_current_stream_capturing()
