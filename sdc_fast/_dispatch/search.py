@@ -150,7 +150,7 @@ class Search:
                 pool.submit(compile_unless_late, job, math.inf if job in urgent else COMPILE_SECONDS)
         ready = []
         for each in (each for each, jobs in needed.items() if begun.issuperset(jobs)):
-            # Only a failure outside the pool counts: before Python 3.11.8 and 3.12.2, parsers in threads could clash.
+            # Only a failure outside the pool counts: before Python 3.11.8, `ast.parse` can fail in threads.
             with self._dropping_failure(each):
                 for job in needed[each]:
                     compile_unless_late(job, math.inf)
