@@ -35,6 +35,7 @@ def check_backend(backend: str, per: str, device: torch.device) -> None:
 def build(recipe: Recipe, variant: Variant, classes: int, backend: str, device: torch.device) -> ResNet:
     """Return the network. From one seed, every variant starts with the same weights."""
     model = ResNet(recipe.depth, recipe.width, classes)
+    sdc_fast.accelerate(model.blocks, backend=backend)
     if variant.method == "cutout":
         model.drop = rivals.Cutout()
     for block in model.later_blocks():

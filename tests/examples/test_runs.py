@@ -42,11 +42,12 @@ def test_our_kernels_give_the_masked_losses(command, method):
     assert ours["first_losses"] == pytest.approx(masked["first_losses"], rel=1e-4)
 
 
-@pytest.mark.parametrize("method", ["sdc", "literal"])
-def test_the_backend_reaches_the_layers(command, monkeypatch, method):
-    monkeypatch.setattr(methods, "check_backend", lambda *arguments: None)
-    with pytest.raises(RuntimeError, match="cuda"):
-        command("train", f"--method={method}", "--backend=cuda")
+@pytest.mark.parametrize("method", ["none", "sdc", "literal"])
+def test_the_backend_reaches_every_3x3_layer_of_the_blocks(command, monkeypatch, method):
+    models, build = [], methods.build
+    monkeypatch.setattr(methods, "build", lambda *arguments: models.append(build(*arguments)) or models[-1])
+    command("train", f"--method={method}", "--backend=masked")
+    assert [conv.backend for block in models[0].blocks for conv in (block.conv1, block.conv2)] == ["masked"] * 6
 
 
 def test_the_cooled_recipe_leaves_the_papers_in_the_last_twentieth(command):

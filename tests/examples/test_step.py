@@ -1,6 +1,7 @@
 """A graphed run must be the eager one. Without a GPU, a recording of the step's operators stands in for the graph."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from examples.cifar10 import step
 from examples.cifar10.data import Data, Split
 from examples.cifar10.settings import METHODS, Recipe, Variant
 from examples.cifar10.store import Study
+from sdc_fast.nn import state
 from tests import harness
 
 pytest.importorskip("tqdm")
@@ -44,7 +46,7 @@ class Recording(TorchDispatchMode):
 
 def record(function):
     function()
-    with Recording() as recording:
+    with mock.patch.object(state, "_is_capturing", lambda weight: True), Recording() as recording:
         result = function()
     return recording.replay, result
 
@@ -80,12 +82,11 @@ def outcome(folder, variant, device, backend, graph, **changes):
     return {**scores, **study.checkpoint(variant.name, 0)["model"]}
 
 
-@pytest.mark.parametrize(
-    ("method", "optimizer"), [*itertools.product(METHODS, ["sgd"]), ("spatial", "adam")], ids=lambda value: value
-)
+@pytest.mark.parametrize(("method", "optimizer"), [*itertools.product(METHODS, ["sgd"]), ("sdc", "adam")])
 def test_a_recorded_step_trains_and_resumes_as_the_eager_one(tmp_path, monkeypatch, method, optimizer):
     monkeypatch.setattr(step, "capture", record)
-    variant = Variant(method, schedule="constant" if method in ("sdc", "combined") else "cooled")
+    monkeypatch.setattr(state, "_replays_graphs", lambda device: True)
+    variant = Variant(method, schedule="cooled")
     eager, graphed = (
         outcome(tmp_path / str(graph), variant, CPU, "masked", graph, width=2, optimizer=optimizer)
         for graph in (False, True)
@@ -103,7 +104,12 @@ def test_the_graph_refuses_a_short_batch(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("method", "backend", "optimizer"),
-    [("sdc", "auto", "sgd"), ("sdc", "masked", "adam"), *((method, "masked", "sgd") for method in METHODS)],
+    [
+        ("none", "auto", "sgd"),
+        ("sdc", "auto", "sgd"),
+        ("sdc", "masked", "adam"),
+        *((method, "masked", "sgd") for method in METHODS),
+    ],
 )
 def test_a_cuda_graph_trains_and_resumes_as_the_eager_step(tmp_path, monkeypatch, method, backend, optimizer):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
