@@ -25,7 +25,7 @@ def operator_or_none(backend: str, problem: Problem, needs: Needs) -> Forward | 
 
     A graph with dynamic sizes follows the call that it was traced with. That decides speed only, never results.
     """
-    plain = backend == "masked" or (backend == "auto" and _prefers_plain(needs, *[_traced(field) for field in problem]))
+    plain = _prefers_plain(backend, needs, *[_traced(field) for field in problem])
     # Per-sample masks fold the batch into groups, which would tie the graph to one batch size.
     if plain and (problem.per in ("filter", "connection") or symbolic_shapes.has_static_value(problem.batch)):
         return None
@@ -42,9 +42,11 @@ def _traced(field: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _prefers_plain(needs: Needs, *fields: Any) -> bool:
+def _prefers_plain(backend: str, needs: Needs, *fields: Any) -> bool:
     """On a GPU this tunes the problem, as its first call would have, and within the same limits."""
     problem = with_flags(Problem(*fields))
-    rings_of_taps(problem.kernel_size, problem.device, keep=True)  # For passes that the operator gives to masked.
+    rings_of_taps(problem.kernel_size, problem.device, keep=True)  # The operator may need it, and must not keep it.
+    if backend != "auto":
+        return backend == "masked"
     decision = select.decide("auto", problem, needs)
     return decision.host_only or is_plain(decision.choices, needs)

@@ -1,13 +1,13 @@
 """What the tuner tries, and which of the timed steps it prefers. Nothing here runs a kernel."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from sdc_fast import backends
 from sdc_fast._core.problem import Problem
 from sdc_fast._dispatch.plan import Choice, Choices, first_choices
 from sdc_fast._dispatch.timer import Timing
-from sdc_fast.backends.base import Pass
+from sdc_fast.backends.base import GpuBackend, Pass
 
 # Each variant costs a compilation, so a search takes at most this many of a backend for a pass.
 MAX_VARIANTS = 8
@@ -34,9 +34,9 @@ Combination = tuple[Candidate, ...]
 Timings = Mapping[Combination, Timing]
 
 
-def backend_of(name: str) -> Any:
-    """Return a backend with the further functions that GPU backends have, and masked lacks."""
-    return backends.load(name)
+def backend_of(name: str) -> GpuBackend:
+    """Masked compiles nothing, and has only the functions of `Backend`."""
+    return cast(GpuBackend, backends.load(name))
 
 
 def in_turns(names: Sequence[str], problem: Problem, passes: Sequence[Pass]) -> list[list[Candidate]]:

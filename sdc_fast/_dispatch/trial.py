@@ -31,6 +31,8 @@ MAX_RADIUS_SETS = 8
 CHUNK_ELEMENTS = 2**23
 # Candidates are timed at this rate if neither a layer nor a call says what the radii will be.
 USUAL_RATE = 0.1
+# Checks use other seeds: timing leaves right results in freed memory, which a faulty kernel might just leave be.
+TIMING_SEED = 0
 
 RESULT_NAMES = ("output", "input gradient", "weight gradient", "bias gradient")
 # In the order of RESULT_NAMES, with None for what was not computed.
@@ -42,14 +44,15 @@ class Trial:
 
     def __init__(self, problem: Problem, needs: Needs, radii: Radii | None) -> None:
         self._problem, self._needs = problem, needs
-        self._on_host = torch.Generator("cpu").manual_seed(0)
-        self._on_device = torch.Generator(problem.device).manual_seed(0)
         self._x, self._w = problem.empty(problem.input_shape), problem.empty(problem.weight_shape)
         self._bias = self._w.new_empty(problem.out_channels) if problem.bias else None
         self._dy = problem.empty(problem.output_shape) if any(needs) else self._x.new_empty(0)
         self._level_shape = level_shape(problem.per, problem.batch, problem.weight_shape)
         self._usual_radii = self._radii_for_timing(radii)
-        self._refill()
+        self._expected: Results = []
+        self._expected_seed: int | None = None
+        self._expected_passes: set[Pass] = set()
+        self._refill(TIMING_SEED)
 
     def passes(self, combination: Combination) -> Callable[[], object]:
         """Return a function that runs the forward pass alone, or gradients alone."""
@@ -79,19 +82,22 @@ class Trial:
     ) -> Iterator[tuple[Combination, Callable[[], str | None]]]:
         """Yield, for each set of radii, each combination with a function that runs it and says what is wrong."""
         passes = {candidate.which for combination in combinations for candidate in combination}
-        for radii in self._every_radius():
-            # Freed memory may hold the right results for the last operands, and a faulty kernel may just leave it be.
-            self._refill()
-            expected = self._expected(passes, radii)
+        for seed, radii in enumerate(self._every_radius(), start=TIMING_SEED + 1):
+            self._refill(seed)
+            # float64 is slow on most cards, and a search comes back for its winner, so the last results are kept.
+            if self._expected_seed != seed or not passes <= self._expected_passes:
+                self._expected_seed, self._expected = None, []
+                self._expected = self._convolve_exactly(passes, radii)
+                self._expected_seed, self._expected_passes = seed, passes
             for combination in combinations:
-                yield combination, functools.partial(self._compare, combination, radii, expected)
-            expected.clear()
-        self._refill()
+                yield combination, functools.partial(self._compare, combination, radii)
+        self._refill(TIMING_SEED)
 
-    def _refill(self) -> None:
+    def _refill(self, seed: int) -> None:
+        generator = torch.Generator(self._problem.device).manual_seed(seed)
         for operand in (self._x, self._w, self._bias, self._dy):
             if operand is not None:
-                operand.normal_(0, SPREAD, generator=self._on_device)
+                operand.normal_(0, SPREAD, generator=generator)
 
     def _needs_of(self, passes: set[Pass]) -> Needs:
         for_weight = Pass.WEIGHT_GRADIENT in passes
@@ -115,7 +121,7 @@ class Trial:
             levels = radii[0].reshape(self._level_shape).clone(memory_format=torch.contiguous_format)
             table = radii[1].values.to(scale_dtype(p.dtype), memory_format=torch.contiguous_format, copy=True)
             return levels, RingTable(table, radii[1].scaled)
-        levels = torch.rand(self._level_shape, dtype=torch.float32, generator=self._on_host).to(p.device)
+        levels = torch.rand(self._level_shape, dtype=torch.float32, generator=_host_generator()).to(p.device)
         return levels, rate_table(
             USUAL_RATE if p.tuning_rate is None else p.tuning_rate, p.outer_ring, p.dtype, p.device
         )
@@ -130,14 +136,14 @@ class Trial:
         slots = count * min(ceil_div(kinds, count), MAX_RADIUS_SETS)
         live_rings = kinds - 1 - torch.arange(slots) * kinds // slots
         # Half stay in order, so that whole tiles of filters are cut alike, and half are shuffled, so that others mix.
-        order = torch.cat((torch.arange(0, slots, 2), 2 * torch.randperm(slots // 2, generator=self._on_host) + 1))
+        order = torch.cat((torch.arange(0, slots, 2), 2 * torch.randperm(slots // 2, generator=_host_generator()) + 1))
         rings = rate_table(0.5, p.outer_ring, p.dtype, p.device)
         # Each level is exactly the last cutoff that it reaches.
         levels = torch.nn.functional.pad(rings.values[0].float(), (1, 0))
         for each in live_rings[order].view(-1, *self._level_shape):
             yield levels[each.to(p.device)], rings
 
-    def _expected(self, passes: set[Pass], radii: Radii) -> Results:
+    def _convolve_exactly(self, passes: set[Pass], radii: Radii) -> Results:
         """Run torch's convolution in float64, since in float32 cuDNN's own error may exceed the tolerance.
 
         Maps are made a few samples at a time and kept in the problem's dtype, to spare memory.
@@ -167,9 +173,9 @@ class Trial:
                         total += part
         return [None if result is None else result.to(p.dtype) for result in (y, dx, dw, db)]
 
-    def _compare(self, combination: Combination, radii: Radii, expected: Results) -> str | None:
+    def _compare(self, combination: Combination, radii: Radii) -> str | None:
         p, passes = self._problem, {candidate.which for candidate in combination}
-        asked = zip((Pass.FORWARD in passes, *self._needs_of(passes)), expected, strict=True)
+        asked = zip((Pass.FORWARD in passes, *self._needs_of(passes)), self._expected, strict=True)
         wanted = {index: result for index, (due, result) in enumerate(asked) if due and result is not None}
         run = self._bind(combination)
         # The allocator hands these blocks out next, so an element that the kernel does not write shows as NaN.
@@ -187,6 +193,10 @@ class Trial:
             if not error <= tolerance:
                 return f"its {RESULT_NAMES[index]} is off by {error:.2g}, where {tolerance:.2g} is allowed"
         return None
+
+
+def _host_generator() -> torch.Generator:
+    return torch.Generator("cpu").manual_seed(0)
 
 
 def _widen(tensor: Tensor) -> Tensor:

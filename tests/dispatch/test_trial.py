@@ -10,6 +10,7 @@ from sdc_fast._dispatch import trial
 from sdc_fast._dispatch.candidates import Candidate
 from sdc_fast.backends.base import Pass
 from tests import harness
+from tests.dispatch.steps import served
 from tests.harness import Case
 
 
@@ -74,3 +75,13 @@ def test_the_oracle_never_widens_more_than_a_few_samples(gpu, monkeypatch):
     gpu.add("triton", tile=(1, 1))
     assert not faults(harness.problem_of(Case(batch=5)), "triton")
     assert batches == [2, 2, 1]
+
+
+def test_one_run_of_the_oracle_serves_a_whole_search(gpu):
+    exact = []
+    gpu.backends["masked"].spoilers["shared"] = lambda which, result, radii: (
+        exact.extend([which] * (result.dtype == torch.float64)) or result
+    )
+    gpu.add("triton", slow=(20, 50), fast=(20, 30))
+    assert served(gpu) == ["triton.fast"] * 3
+    assert exact == list(Pass)
