@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from sdc_fast.rings import drop_probabilities, outer_ring, tap_rings
 
+PLAIN: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+CONVOLUTIONS: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+
 
 class _MaskedConv(nn.modules.conv._ConvNd):
     """``conv(x, w * mask)``, with one draw for each filter or for each connection."""
@@ -36,36 +39,24 @@ class _MaskedConv(nn.modules.conv._ConvNd):
         return self._conv_forward(input, self.masked_weight(self.uniform(*self.draw_shape)), self.bias)
 
 
-class MaskedConv1d(_MaskedConv, nn.Conv1d):
-    pass
-
-
-class MaskedConv2d(_MaskedConv, nn.Conv2d):
-    pass
-
-
-class MaskedConv3d(_MaskedConv, nn.Conv3d):
-    pass
-
-
-class GroupedConv2d(MaskedConv2d):
+class _GroupedConv(_MaskedConv):
     """A draw for each sample: one masked weight each, with the batch folded into the groups. Pads with zeros."""
 
     def forward(self, input: Tensor) -> Tensor:
-        batch = input.shape[0]
-        weights = self.masked_weight(self.uniform(batch, self.out_channels, 1, 1, 1)).flatten(0, 1)
+        batch, convolve = input.shape[0], CONVOLUTIONS[len(self.kernel_size)]
+        weights = self.masked_weight(self.uniform(batch, *self.draw_shape)).flatten(0, 1)
         bias = None if self.bias is None else self.bias.repeat(batch)
         folded = input.reshape(1, -1, *input.shape[2:])
-        output = F.conv2d(folded, weights, bias, self.stride, self.padding, self.dilation, batch * self.groups)
+        output = convolve(folded, weights, bias, self.stride, self.padding, self.dilation, batch * self.groups)
         return output.reshape(batch, self.out_channels, *output.shape[2:])
 
 
-class RingByRingConv2d(MaskedConv2d):
+class _RingByRingConv(_MaskedConv):
     """A draw for each sample: one convolution a ring, kept or dropped in the output. Pads with zeros."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.windows = []
+        self.windows: list[Any] = []
         for ring in range(len(self.drops)):
             # An inner ring needs only its own window of the kernel, as far as the padding can shrink with it.
             window, padding = [], []
@@ -73,15 +64,23 @@ class RingByRingConv2d(MaskedConv2d):
                 trim = min(max((size - 1) // 2 - ring, 0), pad // dilation)
                 window.append(slice(trim, size - trim))
                 padding.append(pad - trim * dilation)
-            mask = ((self.rings == ring) * self.tap_scale)[window[0], window[1]]
-            self.windows.append((window[0], window[1], padding, mask))
+            mask = ((self.rings == ring) * self.tap_scale)[tuple(window)]
+            self.windows.append(((..., *window), padding, mask))
 
     def forward(self, input: Tensor) -> Tensor:
-        uniform = self.uniform(input.shape[0], self.out_channels, 1, 1)
-        output: Any = None if self.bias is None else self.bias[:, None, None]
-        for drop, (rows, columns, padding, mask) in zip(self.drops, self.windows, strict=True):
-            kernel = self.weight[:, :, rows, columns] * mask
-            part = F.conv2d(input, kernel, None, self.stride, padding, self.dilation, self.groups)
+        ones, convolve = self.draw_shape[2:], CONVOLUTIONS[len(self.kernel_size)]
+        uniform = self.uniform(input.shape[0], self.out_channels, *ones)
+        output: Any = None if self.bias is None else self.bias.view(-1, *ones)
+        for drop, (window, padding, mask) in zip(self.drops, self.windows, strict=True):
+            part = convolve(input, self.weight[window] * mask, None, self.stride, padding, self.dilation, self.groups)
             kept = (uniform >= drop).to(part.dtype)
             output = part * kept if output is None else torch.addcmul(output, part, kept)
         return output
+
+
+# The class for each way of masking and each number of axes.
+MASKING: dict[str, dict[int, Any]] = {
+    way: {rank: type(f"{kind.__name__[1:]}{rank}d", (kind, plain), {}) for rank, plain in PLAIN.items()}
+    for way, kind in (("mask", _MaskedConv), ("grouped", _GroupedConv), ("rings", _RingByRingConv))
+}
+MaskedConv2d, GroupedConv2d, RingByRingConv2d = (classes[2] for classes in MASKING.values())

@@ -1,5 +1,6 @@
 """What each size of run measures: lists of cases, made from the workloads."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ from benchmarks.cases.workloads import ROWS, Layer, Network, depthwise
 from benchmarks.options import MODES, PRECISIONS
 
 # Seconds of rounds for a case, which runs at least `MIN_ROUNDS` however long they take.
-SECONDS = {"quick": 1.0, "full": 2.0, "gpu": 0.5, "surface": 0.3}
+SECONDS = {"quick": 0.7, "full": 1.2, "gpu": 0.3, "surface": 0.25}
 MIN_ROUNDS = 3
 SURFACE_ROWS = ("small", "large")
 
@@ -24,10 +25,26 @@ class Case:
     per: str = "filter"
     mode: str = "eager"
     precision: str = "float32"
-    functional: bool = False
+    # "layer" draws radii, as after `convert`. "functional" is `conv2d` on chosen radii, and "radius" `RadiusConv2d`.
+    # "accelerate" keeps the whole kernel, and "subclass" does so on a layer that has a `forward` of its own.
+    via: str = "layer"
+    # Half of each map is empty, and the rest has passed a ReLU.
+    sparse: bool = False
     training: bool = True
     gradients: bool = True
     threads: int | None = None
+    # How many of its row's shapes, and batches in evaluation, come before it.
+    position: int = 0
+
+    @property
+    def masks(self) -> bool:
+        """Whether any tap is left out."""
+        return self.via in ("functional", "radius") or (self.via == "layer" and self.training)
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        """torch has no channels-last layout for one axis."""
+        return ("NCHW", "NHWC") if self.shape.rank > 1 else ("NCHW",)
 
     @property
     def label(self) -> str:
@@ -35,7 +52,8 @@ class Case:
         unusual = {
             f"rate {self.rate}": self.rate != 0.1,
             f"per {self.per}": self.per != "filter",
-            "functional": self.functional,
+            self.via: self.via != "layer",
+            "sparse": self.sparse,
             "eval": not self.training,
             "no_grad": not self.gradients,
             f"threads {self.threads}": self.threads is not None,
@@ -69,26 +87,32 @@ def plan(
         cases = list(_table(size, gpu, modes, precisions))
         if size != "quick":
             cases += _studies(gpu, threads)
+    if not cases:
+        raise ValueError(f"the {size} run has no case in these modes and precisions")
     names = {case.row for case in cases}
     if not names.issuperset(rows):
         raise ValueError(f"the {size} run has the rows {', '.join(sorted(names))}; got {', '.join(rows)}")
     cases = [case for case in cases if not rows or case.row in rows]
     if size == "gpu":
         cases.sort(key=_urgency)
-    return list({str(case): case for case in (map(_shrunk, cases) if tiny else cases)}.values())
+    unique: dict[str, Case] = {}
+    for case in map(_shrunk, cases) if tiny else cases:
+        unique.setdefault(str(case), case)
+    return list(unique.values())
 
 
 def _table(size: str, gpu: bool, modes: Sequence[str], precisions: Sequence[str]) -> Iterator[Case]:
     for name, row in ROWS.items():
-        if size == "quick" and name == "network-steps":
+        if size == "quick" and isinstance(row.shapes[0], Network) and name != "resnet32-step":
             continue
-        for shape in row.shapes[:1] if size == "quick" else row.shapes:
-            for mode in modes:
-                for precision in precisions:
-                    # Whole models train in mixed precision, with float32 weights.
-                    mixed = isinstance(shape, Network) and precision in ("bfloat16", "float16")
-                    used = f"autocast-{precision}" if mixed else precision
-                    yield Case(name, shape, shape.batches[gpu], row.rate, row.per, mode, used)
+        shapes, training = row.shapes[:1] if size == "quick" else row.shapes, not row.evaluation_batches
+        for (index, shape), mode, precision in itertools.product(enumerate(shapes), modes, precisions):
+            # Whole models run in mixed precision, with float32 weights.
+            if isinstance(shape, Network) and precision in ("bfloat16", "float16"):
+                precision = f"autocast-{precision}"
+            settings = (row.rate, row.per, mode, precision, row.via)
+            for position, batch in enumerate(row.evaluation_batches or [shape.batches[gpu]], index):
+                yield Case(name, shape, batch, *settings, training=training, gradients=training, position=position)
 
 
 def _studies(gpu: bool, threads: int) -> Iterator[Case]:
@@ -126,9 +150,14 @@ def _surface(gpu: bool) -> Iterator[Case]:
     compiled = []
     for row, shape, batch in bases:
         case = Case(row, shape, batch)
-        yield from (case, replace(case, batch=1), replace(case, functional=True))
-        yield from (replace(case, gradients=False), replace(case, functional=True, gradients=False))
-        yield from (replace(case, training=False), replace(case, training=False, gradients=False))
+        yield from (replace(case, batch=1), replace(case, sparse=True), replace(case, gradients=False))
+        for via in ("layer", "functional", "radius", "accelerate", "subclass"):
+            yield from (replace(case, via=via), replace(case, via=via, training=False, gradients=False))
+        yield from (replace(case, training=False, via=via) for via in ("layer", "accelerate"))
+        for rank, size in ((1, shape.size**2), (3, shape.size // 2)):
+            other = replace(case, shape=replace(shape, rank=rank, size=size), batch=max(batch // rank, 1))
+            yield from (other, replace(other, via="functional"), replace(other, per="sample"))
+            yield replace(other, via="accelerate", training=False, gradients=False)
         yield from (replace(case, per=per) for per in ("sample", "connection"))
         for precision in PRECISIONS[1 if gpu else 2 :]:
             # Most processors have no 16-bit convolution, and take far longer over it.
@@ -140,19 +169,24 @@ def _surface(gpu: bool) -> Iterator[Case]:
         if shape.groups > 1:
             yield replace(case, shape=changed[-1], training=False, gradients=False)
         compiled.append(replace(case, mode="compiled"))
-    yield from compiled
-    yield replace(compiled[0], functional=True)
-    yield replace(compiled[-1], gradients=False)
+    yield from (compiled[0], compiled[-1], replace(compiled[1], via="functional"))
+    yield replace(compiled[2], via="accelerate", training=False, gradients=False)
 
 
-def _urgency(case: Case) -> tuple[int, int]:
-    """Order a run that may be cut short: every row's first shape before any second one, the cheap modes first."""
+def is_essential(case: Case) -> bool:
+    """Say whether the GPU command's ten minutes must cover the case: a row's first shape, eager or captured."""
+    return case.row in ROWS and case.position == 0 and case.mode != "compiled"
+
+
+def _urgency(case: Case) -> tuple[int, ...]:
+    """Order a run that may be cut short. A whole model has many layers to tune, and takes long to compile."""
     if case.row not in ROWS:
-        return 3, 0
-    position = ROWS[case.row].shapes.index(case.shape)
-    # A whole model has many layers to tune and to compile.
-    costs = (case.row == "network-steps") * 4 + (case.mode == "compiled") * (1 + 3 * isinstance(case.shape, Network))
-    return 2 * min(position, 2) + costs + (case.precision == "tf32"), MODES.index(case.mode)
+        return (1, 2)
+    costly = isinstance(case.shape, Network) and case.row != "resnet32-step"
+    if is_essential(case):
+        return (0, costly, case.precision == "tf32")
+    compiled = case.mode == "compiled"
+    return (1, min(case.position, 3) + 3 * costly + 4 * (compiled and isinstance(case.shape, Network)), compiled)
 
 
 def _shrunk(case: Case) -> Case:
@@ -162,5 +196,5 @@ def _shrunk(case: Case) -> Case:
         shape = replace(shape, size=32)
     else:
         groups = 8 if shape.groups == shape.channels else shape.groups
-        shape = replace(shape, channels=8, filters=8, size=8, groups=groups)
+        shape = replace(shape, channels=8, filters=8, size=8 if shape.rank < 3 else 4, groups=groups)
     return replace(case, shape=shape, batch=min(case.batch, 2))

@@ -5,14 +5,14 @@ from pathlib import Path
 from benchmarks import results
 from benchmarks.report import markdown
 from benchmarks.report.plots import PLOTS
-from benchmarks.report.tables import TABLES
+from benchmarks.report.tables import REPORT, TABLES
 from benchmarks.results import Record
 
 
 def write_report(path: Path) -> Path:
     """Write every table and plot of a result file beside it, and return the Markdown file."""
     found = results.load(path)
-    parts = {name: _part(found, name, path, Path(path.name)) for name in (*TABLES, *PLOTS) if name != "surface-worst"}
+    parts = {name: _part(found, name, path, Path(path.name)) for name in (*REPORT, *PLOTS)}
     sections = [f"## {name.capitalize()}\n\n{text}\n" for name, text in parts.items() if text]
     page = path.with_suffix(".md")
     page.write_text("\n".join([f"# Results in {path.name}\n", *sections]), encoding="utf-8")

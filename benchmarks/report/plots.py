@@ -1,49 +1,72 @@
 """Plots from a result file. Each function returns None if the file has nothing for it."""
 
+import itertools
 from collections.abc import Callable
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from benchmarks.cases.workloads import ROWS
-from benchmarks.report.metrics import backends, best, by_setting, kernel_speedups, mean, measured, speedup
+from benchmarks.report import metrics
+from benchmarks.report.metrics import SECTIONS, grouped, kernel_speedups, mean, measured, speedup
 from benchmarks.results import Record
 
-_GAIN = "Speed-up of a training step over the fastest masking"
+_GAIN = "Speed-up over the fastest way in PyTorch"
+_COLOURS = ("#3d85c6", "#e69138", "#6aa84f", "#8e7cc3")
 
 
 def speedups(results: Record) -> Figure | None:
-    """A bar for each workload and a dot for each of its shapes, in one panel for each mode and precision."""
-    settings = by_setting(results)
-    if not settings:
+    """A bar for each workload and a dot for each of its shapes. Each mode and precision has a column of panels."""
+    cases = measured(results, ROWS)
+    if not cases:
         return None
-    rows = {setting: list(dict.fromkeys(case["row"] for case in cases)) for setting, cases in settings.items()}
-    heights = [0.34 * len(names) + 0.9 for names in rows.values()]
-    figure = _figure(results, 10, sum(heights) + 0.7)
-    panels = figure.subplots(len(settings), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
-    for axes, (setting, cases) in zip(panels, settings.items(), strict=True):
-        for place, row in enumerate(rows[setting]):
-            members = [case for case in cases if case["row"] == row]
-            gains = [speedup(case) for case in members]
-            masked = any("masked" in backends(best(case, "ours")) for case in members)
-            colour, label = ("#c9d6e3", "partly through masked") if masked else ("#6fa8dc", "on our kernels")
-            axes.barh(place, mean(gains) - 1, left=1, color=colour, label=f"Geometric mean, {label}")
-            axes.plot(gains, [place] * len(gains), "o", color="#17375e", markersize=3.5, label="One shape")
-            axes.text(1.01, place, f"{mean(gains):.2f}x", va="center", transform=axes.get_yaxis_transform())
-            if results["hardware"]["device"] == "cpu" and members[0]["precision"] == "float32":
-                axes.plot(ROWS[row].cpu_target, place, "|", color="#c0392b", markersize=16, mew=2, label="Target")
-        axes.set_yticks(range(len(rows[setting])), [ROWS[row].title for row in rows[setting]])
-        axes.set(title=setting.capitalize(), xscale="log", ylim=(len(rows[setting]) - 0.4, -0.6))
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.use_sticky_edges = False
-        _ratio_ticks(axes)
-    panels[-1].set_xlabel(_GAIN)
-    handles = {
-        label: handle for axes in panels for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=4, frameon=False)
+    sections, settings = grouped(cases, metrics.section), list(grouped(cases, metrics.setting))
+    # A panel is as high as its bars, with a gap after each workload.
+    heights = [
+        0.17 * len(grouped(members, lambda case: (metrics.title(case), metrics.series(case))))
+        + 0.1 * len(grouped(members, metrics.title))
+        + 0.3
+        for members in sections.values()
+    ]
+    figure = _figure(results, 5 + 5 * len(settings), sum(heights) + 0.4 * len(heights) + 0.8)
+    grid = figure.subplots(len(sections), len(settings), squeeze=False, sharex=True, height_ratios=heights)
+    for panels, (section, members) in zip(grid, sections.items(), strict=True):
+        for axes, setting in zip(panels, settings, strict=True):
+            _bars(axes, members, setting, labelled=axes is panels[0], with_legend=axes is panels[-1])
+            axes.set_title(f"{SECTIONS[section]} ({setting.lower()})", loc="left", fontsize="medium", weight="bold")
+    figure.supxlabel(f"{_GAIN}. A bar is the geometric mean, and a dot is one shape.", fontsize="medium")
     return figure
+
+
+def _bars(axes: Axes, cases: list[Record], setting: str, labelled: bool, with_legend: bool) -> None:
+    colours = dict(zip(grouped(cases, metrics.series), itertools.cycle(_COLOURS)))
+    place, ticks = 0.0, {}
+    for title, members in grouped(cases, metrics.title).items():
+        columns = grouped(members, metrics.series)
+        ticks[place + (len(columns) - 1) / 2] = title
+        for series, column in columns.items():
+            if gains := [speedup(case) for case in column if metrics.setting(case) == setting]:
+                axes.barh(place, mean(gains) - 1, 0.9, left=1, color=colours[series])
+                if len(gains) > 1:
+                    axes.plot(gains, [place] * len(gains), "o", color="#222222", markersize=2.5)
+                end = (max(*gains, 1), place)
+                axes.annotate(f"{mean(gains):.2f}x", end, (5, 0), textcoords="offset points", va="center", size="small")
+            place += 1
+        place += 0.6
+    axes.set(xscale="log", ylim=(place - 0.7, -0.9))
+    axes.set_yticks(list(ticks), list(ticks.values()) if labelled else [""] * len(ticks))
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.1)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.tick_params(labelbottom=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    if with_legend and len(colours) > 1:
+        axes.legend([Patch(color=colour) for colour in colours.values()], list(colours), frameon=False)
 
 
 def rate(results: Record) -> Figure | None:
@@ -76,7 +99,7 @@ def _curves(results: Record, study: str, label: str, series: Callable[[Record], 
         axes.set(title=name, xlabel=label, xticks=places, ylim=(0, None))
         axes.yaxis.set_major_formatter("{x:g}x")
         axes.legend(frameon=False)
-    figure.supylabel("Speed-up over the fastest masking", fontsize="medium")
+    figure.supylabel("Speed-up over the fastest in PyTorch", fontsize="medium")
     return figure
 
 
@@ -85,9 +108,3 @@ def _figure(results: Record, width: float, height: float) -> Figure:
     figure = Figure((width, height), layout="constrained")
     figure.suptitle(hardware.get("gpu") or f"{hardware['cpu']}, threads: {hardware['threads']}", fontsize="medium")
     return figure
-
-
-def _ratio_ticks(axes: Axes) -> None:
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.xaxis.set_minor_formatter(NullFormatter())

@@ -1,81 +1,86 @@
-"""Markdown tables from a result file, padded so that they also read well in a terminal."""
+"""The tables of a result file. Each function returns "" if the file has nothing for it."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable
 
 from benchmarks.cases.suites import SURFACE_ROWS
-from benchmarks.cases.workloads import ROWS
-from benchmarks.report.metrics import (
-    LAYOUTS,
-    backends,
-    best,
-    by_setting,
-    control,
-    kernel_speedups,
-    mean,
-    measured,
-    speedup,
-    under_floor,
-)
+from benchmarks.cases.workloads import HOST_PATHS, ROWS
+from benchmarks.report import cells, metrics, review
+from benchmarks.report.cells import milliseconds
+from benchmarks.report.markdown import table
+from benchmarks.report.metrics import SECTIONS, best, grouped, mean, measured, over, speedup
 from benchmarks.results import Record
+from benchmarks.run.timing import FLOOR_RATIO, FLOOR_SECONDS, holds_floor
 
-
-def progress(case: Record) -> str:
-    """Describe one finished case in a line."""
-    if "sides" not in case:
-        return f"{case['status']}: {case['reason']}"
-    ours, baseline = best(case, "ours"), best(case, "baseline")
-    words = f"{speedup(case):.2f}x, {_ms(ours)} against {_ms(baseline)} ms, on {_route(ours)}"
-    flags = [f"UNDER THE FLOOR in {layout}" for layout in under_floor(case)]
-    return "; ".join([words, *flags, *case["errors"]])
+_SLOWER = f"more than {1 - FLOOR_RATIO:.0%} and {FLOOR_SECONDS * 1e6:.0f} µs slower than the baseline"
 
 
 def machine(results: Record) -> str:
-    hardware = results["hardware"]
-    held = f", oneDNN held to {hardware['onednn_limit']}" if hardware["onednn_limit"] else ""
-    cpu = f"{hardware['cpu']} ({hardware['instructions']}{held}), threads: {hardware['threads']}"
-    lines = [f"- Hardware: {hardware['gpu'] + ', with ' if 'gpu' in hardware else ''}{cpu}. Size: {results['size']}."]
-    runs = results["runs"].values()
+    hardware, runs = results["hardware"], results["runs"].values()
+    limit = f", oneDNN limited to {hardware['onednn_limit']}" if hardware.get("onednn_limit") else ""
+    cpu = f"{hardware['cpu']} ({hardware['instructions']}{limit}), threads: {hardware['threads']}"
+    gpu = f"{hardware['gpu']}, with " if hardware.get("gpu") else ""
+    lines = [f"- Hardware: {gpu}{cpu}. Size: {results['size']}."]
     for software in dict.fromkeys(", ".join(map(" ".join, run["software"].items())) for run in runs):
         lines.append(f"- Software: {software}.")
     lines.append(f"- Commit: {', '.join(dict.fromkeys(run['commit'] for run in runs))}.")
-    peaks = _peaks(results)
-    flops = "".join(f"{value / 1e9:,.0f} GFLOP/s in {name}, " for name, value in peaks["flops"].items())
-    lines.append(f"- Measured peaks: {flops}{peaks['bytes'] / 1e9:,.0f} GB/s from main memory.")
-    return "\n".join(lines + [f"- GPU tests: {run['tests']}." for run in runs if "tests" in run])
+    if peaks := metrics.peaks(results):
+        flops = "".join(f"{value / 1e9:,.0f} GFLOP/s in {name}, " for name, value in peaks["flops"].items())
+        lines.append(f"- Measured peaks: {flops}{peaks['bytes'] / 1e9:,.0f} GB/s from main memory.")
+    for key, words in (("compiled", "Compiled beforehand"), ("tests", "GPU tests")):
+        lines += [f"- {words}: {run[key]}." for run in runs if run.get(key)]
+    return "\n".join(lines)
+
+
+def speedups(results: Record, section: str) -> str:
+    """One line a workload or model: geometric means of best layout against best layout."""
+
+    def lines(cases: list[Record]) -> Iterable[Record]:
+        columns = list(grouped(cases, metrics.series))
+        for title, members in grouped(cases, metrics.title).items():
+            line: Record = {SECTIONS[section]: title}
+            for column in columns:
+                gains = [speedup(case) for case in members if metrics.series(case) == column]
+                line[column] = f"**{mean(gains):.2f}x**" if gains else ""
+                if section == "training":
+                    line["Range"] = cells.extent(gains)
+                elif len(gains) > 1:
+                    line[column] += f" ({cells.extent(gains)})"
+            yield line
+
+    return _per_setting([case for case in measured(results, ROWS) if metrics.section(case) == section], lines)
 
 
 def summary(results: Record) -> str:
-    """One line a workload: geometric means of best layout against best layout."""
-    gpu = results["hardware"]["device"] == "cuda"
+    return "\n\n".join(filter(None, (speedups(results, section) for section in SECTIONS)))
 
-    def line(cases: list[Record]) -> Record:
-        row, gains = ROWS[cases[0]["row"]], [speedup(case) for case in cases]
-        kernels = [kernel_speedups(case) for case in cases]
-        named = any(best(case, "kernel") for case in cases)
-        everywhere = [name for name in kernels[0] if named and all(name in found for found in kernels)]
-        target = f"{row.cpu_target:g}x" + " (missed)" * (mean(gains) < row.cpu_target)
-        return {
-            "Workload": row.title,
-            "Shapes": f"{len(cases)} of {len(row.shapes)}",
-            "Speed-up": f"**{mean(gains):.2f}x**",
-            "Range": f"{min(gains):.2f}-{max(gains):.2f}" if len(gains) > 1 else "",
-            "Target": row.gpu_target if gpu else target * (cases[0]["precision"] == "float32"),
-            "Ran on": ", ".join(dict.fromkeys(name for case in cases for name in backends(best(case, "ours")))),
-            "Kernel alone": _named({name: mean(found[name] for found in kernels) for name in everywhere}),
-            "Skipping alone": _ratio([case.get("ceiling") for case in cases]),
-            "Over nn.Conv2d": _ratio([_over(case, "plain") for case in cases]),
-            "Over rate 0.1": _ratio([_over(case, "usual rate") for case in cases]),
-            "Control": _ratio([control(case) for case in cases]),
-            "Floor": f"{sum(bool(under_floor(case)) for case in cases)} UNDER"
-            if any(map(under_floor, cases))
-            else "held",
-        }
+
+def onnx_runtime(results: Record) -> str:
+    """Our speed over ONNX Runtime's in evaluation."""
+    cases = [case for case in measured(results, ROWS) if best(case, "peer")]
+    batches = sorted({case["batch"] for case in cases})
+    return table(
+        {"Our speed over ONNX Runtime's": title}
+        | {f"Batch {n}": cells.ratio(over(case, "peer") for case in members if case["batch"] == n) for n in batches}
+        for title, members in grouped(cases, metrics.title).items()
+    )
+
+
+def skipping(results: Record) -> str:
+    """What a high rate gains over our own layer at a lower one."""
 
     def lines(cases: list[Record]) -> Iterable[Record]:
-        return (line([case for case in cases if case["row"] == row]) for row in dict.fromkeys(c["row"] for c in cases))
+        for title, members in grouped(cases, metrics.title).items():
+            gains = [gain for case in members if (gain := over(case, "usual rate"))]
+            yield {
+                "Workload": title,
+                "Against our own": f"rate {ROWS[members[0]['row']].other_rate or 0:g}",
+                "Speed-up": f"**{mean(gains):.2f}x**",
+                "Range": cells.extent(gains),
+                "All taps over live taps": cells.ratio(case.get("ceiling") for case in members),
+            }
 
-    return _per_setting(results, lines)
+    return _per_setting([case for case in measured(results, ROWS) if best(case, "usual rate")], lines)
 
 
 def shapes(results: Record) -> str:
@@ -84,20 +89,24 @@ def shapes(results: Record) -> str:
     def line(case: Record) -> Record:
         ours, baseline = best(case, "ours"), best(case, "baseline")
         return {
-            "Row": case["row"],
             "Shape": case["label"],
-            "Ours, ms": f"{_ms(ours)} {ours['layout']}",
-            "Baseline, ms": f"{_ms(baseline)} {baseline['layout']} {baseline['name']}",
-            "nn.Conv2d, ms": _ms(best(case, "plain")),
+            "Ours, ms": f"{milliseconds(ours)} {ours['layout']}",
+            "Baseline, ms": f"{milliseconds(baseline)} {baseline['layout']} {baseline['name']}",
+            "Plain, ms": milliseconds(best(case, name="plain")) * (baseline["name"] != "plain"),
+            "ONNX Runtime, ms": milliseconds(best(case, "peer")),
             "Speed-up": f"**{speedup(case):.2f}x**",
-            **_by_layout(case),
-            "Ran on": _route(ours),
-            "Kernel alone": _named(kernel_speedups(case)) if best(case, "kernel") else "",
-            "Of peak": _of_peak(case, _peaks(results)),
-            "MiB, ours / baseline": _mebibytes(ours, baseline),
+            **cells.by_layout(case),
+            "Ran on": cells.trace(ours),
+            "Backend alone": cells.named(metrics.kernel_speedups(case)) if best(case, "kernel") else "",
+            "Of peak": cells.of_peak(case, metrics.peaks(results)),
+            "MiB, ours / baseline": cells.mebibytes(ours, baseline),
         }
 
-    return _per_setting(results, lambda cases: map(line, cases))
+    sections = grouped(measured(results, ROWS), metrics.section)
+    return "\n\n".join(
+        f"{SECTIONS[name]}:\n\n{_per_setting(cases, lambda cases: map(line, cases))}"
+        for name, cases in sections.items()
+    )
 
 
 def passes(results: Record) -> str:
@@ -105,24 +114,27 @@ def passes(results: Record) -> str:
 
     def line(case: Record) -> Record:
         ours, baseline = (best(case, role)["passes"] for role in ("ours", "baseline"))
-        cells = {name: f"{_ms(ours[name])} ms, {baseline[name]['median'] / ours[name]['median']:.2f}x" for name in ours}
-        return {"Row": case["row"], "Shape": case["label"], **{name.capitalize(): cells[name] for name in cells}}
+        return {"Shape": case["label"]} | {
+            name.capitalize(): f"{milliseconds(ours[name])} ms, {baseline[name]['median'] / ours[name]['median']:.2f}x"
+            for name in ("forward", "input gradient", "weight gradient")
+        }
 
-    return _per_setting(results, lambda cases: (line(case) for case in cases if "passes" in best(case, "ours")))
+    cases = [case for case in measured(results, ROWS) if all(best(case, r).get("passes") for r in ("ours", "baseline"))]
+    return _per_setting(cases, lambda cases: map(line, cases))
 
 
 def threads(results: Record) -> str:
-    """Each side's gain over itself on one thread."""
+    """Each implementation's gain over itself on one thread."""
     cases = measured(results, ["threads"])
     alone = {(case["shape"], case["batch"]): case for case in cases if case["threads"] == 1}
-    return _table(
+    return table(
         {
             "Shape": f"{case['shape']} n{case['batch']}",
             "Threads": case["threads"],
-            "Ours, ms": _ms(best(case, "ours")),
+            "Ours, ms": milliseconds(best(case, "ours")),
             "Ours over one thread": f"**{best(one, 'ours')['median'] / best(case, 'ours')['median']:.2f}x**",
             "Baseline over one thread": f"{best(one, 'baseline')['median'] / best(case, 'baseline')['median']:.2f}x",
-            "Ran on": _route(best(case, "ours")),
+            "Ran on": cells.trace(best(case, "ours")),
         }
         for case in cases
         if case["threads"] > 1 and (one := alone.get((case["shape"], case["batch"])))
@@ -136,130 +148,93 @@ def memory(results: Record) -> str:
     def line(case: Record) -> Record:
         first = min((other for other in cases if other["layer"] == case["layer"]), key=lambda other: other["flops"])
         ours, start = best(case, "ours"), best(first, "ours")
+        known = ours.get("peak_bytes") and start.get("peak_bytes")
         return {
             "Shape": case["label"],
             "Work": f"{case['flops'] / first['flops']:.1f}x",
             "Our time": f"{ours['median'] / start['median']:.1f}x",
-            "Our memory": f"{ours['peak_bytes'] / start['peak_bytes']:.1f}x" if start["peak_bytes"] else "",
-            "MiB, ours / baseline": _mebibytes(ours, best(case, "baseline")),
+            "Our memory": f"{ours['peak_bytes'] / start['peak_bytes']:.1f}x" if known else "",
+            "MiB, ours / baseline": cells.mebibytes(ours, best(case, "baseline")),
             "Speed-up": f"{speedup(case):.2f}x",
-            "Ran on": _route(ours),
+            "Ran on": cells.trace(ours),
         }
 
-    return _table(map(line, cases))
+    return table(map(line, cases))
 
 
 def surface(results: Record, worst: int | None = None) -> str:
     """Every way of calling, the lowest ratio first."""
     cases = measured(results, SURFACE_ROWS)
-    cases.sort(key=lambda case: min(speedup(case, layout=layout) for layout in LAYOUTS))
-    table = _table(
+    cases.sort(key=lambda case: min(speedup(case, layout=layout) for layout in metrics.layouts(case)))
+    lines = table(
         {
             "Call": case["label"],
             "Mode": case["mode"],
             "Precision": case["precision"],
-            **_by_layout(case),
-            "Ours, ms": _ms(best(case, "ours")),
-            "Baseline, ms": _ms(best(case, "baseline")),
-            "Ran on": _route(best(case, "ours")),
+            **cells.by_layout(case),
+            "Ours, ms": milliseconds(best(case, "ours")),
+            "Baseline, ms": milliseconds(best(case, "baseline")),
+            "Ran on": cells.trace(best(case, "ours")),
         }
         for case in cases[:worst]
     )
-    under = sum(bool(under_floor(case)) for case in cases)
-    return table and f"{under} of {len(cases)} calls are under the floor in a layout.\n\n{table}"
+    slower = sum(bool(metrics.under_floor(case)) for case in cases)
+    return lines and f"{slower} of {len(cases)} calls are {_SLOWER} in a layout.\n\n{lines}"
 
 
-def problems(results: Record) -> str:
-    """What failed, what was skipped, and what the named kernels declined."""
-    cases = results["cases"]
-    failed = [f"- FAILED, {name}: {case['reason']}" for name, case in cases.items() if case["status"] == "failed"]
-    reasons = Counter(f"Skipped: {case['reason']}" for case in cases.values() if case["status"] == "skipped")
-    reasons.update(
-        f"`{name}` declined: {why}" for case in cases.values() for name, why in case.get("declined", {}).items()
+def sweep(results: Record) -> str:
+    """The random shapes in one line."""
+    times = [case["seconds"] for case in results["cases"].values()] if results["size"].startswith("sweep") else []
+    gains = [each["baseline"] / each["auto"] for each in times]
+    if not gains:
+        return ""
+    slower = sum(not holds_floor(each["auto"], each["baseline"]) for each in times)
+    line = {"Shapes": len(gains), "Seed": results["size"].removeprefix("sweep "), "Speed-up": f"**{mean(gains):.2f}x**"}
+    return table([line | {"Range": cells.extent(gains), _SLOWER.capitalize(): slower}])
+
+
+def host(results: Record) -> str:
+    """Microseconds a call on tiny tensors."""
+    times = metrics.host_times(results)
+    return table(
+        {
+            "Path": path.title,
+            "µs": f"{times[key] * 1e6:.1f}",
+            "Of the baseline's time": f"{times[key] / times[path.beside]:.2f}" if path.beside in times else "",
+        }
+        for key, path in HOST_PATHS.items()
+        if key in times
     )
-    return "\n".join(failed + [f"- {reason} (cases: {count})" for reason, count in reasons.items()])
 
 
-TABLES: dict[str, Callable[[Record], str]] = {
+def _per_setting(cases: list[Record], lines: Callable[[list[Record]], Iterable[Record]]) -> str:
+    """Make a table for each mode and precision. The usual ones need no caption if there are no others."""
+    tables = {setting: table(lines(members)) for setting, members in grouped(cases, metrics.setting).items()}
+    if list(tables) == ["Eager, float32"]:
+        return tables["Eager, float32"]
+    return "\n\n".join(f"{setting}:\n\n{text}" for setting, text in tables.items())
+
+
+# A run's own report has these, in this order.
+REPORT: dict[str, Callable[[Record], str]] = {
     "machine": machine,
+    "problems": review.problems,
+    "targets": review.targets,
     "summary": summary,
+    "onnx-runtime": onnx_runtime,
+    "skipping": skipping,
     "shapes": shapes,
     "passes": passes,
     "threads": threads,
     "memory": memory,
     "surface": surface,
-    "surface-worst": lambda results: surface(results, 12),
-    "problems": problems,
+    "sweep": sweep,
+    "host": host,
+    "tracebacks": review.tracebacks,
 }
-
-
-def _table(lines: Iterable[Record]) -> str:
-    """Lay records out under their keys, without the columns that are empty."""
-    lines = list(lines)
-    names = [name for name in (lines[0] if lines else ()) if any(line[name] != "" for line in lines)]
-    rows = [names, *([str(line[name]) for name in names] for line in lines)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows) if lines else ""
-
-
-def _per_setting(results: Record, lines: Callable[[list[Record]], Iterable[Record]]) -> str:
-    tables = {setting: _table(lines(cases)) for setting, cases in by_setting(results).items()}
-    return "\n\n".join(f"{setting.capitalize()}:\n\n{table}" for setting, table in tables.items() if table)
-
-
-def _ms(timing: Record) -> str:
-    """The median, and half the distance between the quartiles."""
-    if not timing:
-        return ""
-    median, spread = timing["median"] * 1e3, (timing["upper"] - timing["lower"]) / 2 / timing["median"]
-    return f"{median:{'.3g' if median < 100 else '.0f'}} ±{spread:.0%}"
-
-
-def _ratio(values: Sequence[float | None]) -> str:
-    return "" if None in values else f"{mean(filter(None, values)):.2f}x"
-
-
-def _over(case: Record, role: str) -> float | None:
-    return other["median"] / best(case, "ours")["median"] if (other := best(case, role)) else None
-
-
-def _named(ratios: dict[str, float]) -> str:
-    return ", ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios.items())
-
-
-def _by_layout(case: Record) -> Record:
-    return {
-        layout: f"{speedup(case, layout=layout):.2f}x" + " UNDER" * (layout in under_floor(case)) for layout in LAYOUTS
-    }
-
-
-def _route(side: Record) -> str:
-    """One backend's name, or forward / input gradient / weight gradient where they differ."""
-    steps = ["+".join(sorted(counts)) or "torch" for counts in side["backends"].values()]
-    return steps[0] if len(set(steps)) == 1 else " / ".join(steps)
-
-
-def _mebibytes(*sides: Record) -> str:
-    sizes = [side["peak_bytes"] for side in sides if side.get("peak_bytes") is not None]
-    return " / ".join(f"{size / 2**20:.1f}" for size in sizes)
-
-
-def _peaks(results: Record) -> Record:
-    """The highest that any of the file's runs measured."""
-    found = [run["peaks"] for run in results["runs"].values()]
-    flops = {name: max(peaks["flops"].get(name, 0) for peaks in found) for run in found for name in run["flops"]}
-    return {"bytes": max((peaks["bytes"] for peaks in found), default=0), "flops": flops}
-
-
-def _of_peak(case: Record, peaks: Record) -> str:
-    """Our arithmetic or our memory traffic, whichever is nearer its peak."""
-    if "flops" not in case:
-        return ""
-    flops, traffic = (case[name] / best(case, "ours")["median"] for name in ("flops", "bytes"))
-    peak = peaks["flops"].get(case["precision"])
-    if peak is None:
-        return f"{flops / 1e9:,.0f} GFLOP/s"
-    if flops / peak >= traffic / peaks["bytes"]:
-        return f"{flops / 1e9:,.0f} GFLOP/s, {flops / peak:.0%}"
-    return f"{traffic / 1e9:,.1f} GB/s, {traffic / peaks['bytes']:.0%}"
+# A page may also show a part of one.
+TABLES: dict[str, Callable[[Record], str]] = {
+    **REPORT,
+    **{section: functools.partial(speedups, section=section) for section in SECTIONS},
+    "surface-worst": functools.partial(surface, worst=12),
+}

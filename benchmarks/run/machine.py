@@ -28,6 +28,22 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def gpu_is_lost() -> bool:
+    """Say whether an error, such as an illegal access or a broken capture, has ruined the GPU for this process."""
+    if not torch.cuda.is_initialized():
+        return False
+    try:
+        torch.cuda.synchronize()
+        torch.rand(1, device="cuda").item()
+    except RuntimeError:
+        return True
+    return False
+
+
 def lacks(device: torch.device, mode: str, precision: str) -> str | None:
     """Say why the device cannot run a mode or a precision, or return None if it can."""
     if device.type == "cpu":
@@ -74,7 +90,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def software(device: torch.device) -> dict[str, Any]:
-    names = ("torch", "triton", "torchvision", "timm")
+    names = ("torch", "triton", "torchvision", "timm", "onnxruntime")
     versions = {name: found.version for name in names for found in importlib.metadata.distributions(name=name)}
     versions |= {"python": platform.python_version(), "system": platform.system()}
     if device.type == "cuda":
@@ -84,14 +100,14 @@ def software(device: torch.device) -> dict[str, Any]:
 
 def commit() -> str:
     """Name the checkout's commit, with ``+changes`` if the code differs from it."""
-    if not (ROOT / ".git").exists():
+    if not ((ROOT / ".git").exists() and shutil.which("git")):
         return "unknown"
 
     def git(*arguments: str) -> str:
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
     changed = git("status", "--porcelain", "--", "sdc_fast", "csrc", "benchmarks/*.py")
-    return git("rev-parse", "--short=12", "HEAD") + ("+changes" if changed else "")
+    return (git("rev-parse", "--short=12", "HEAD") or "unknown") + ("+changes" if changed else "")
 
 
 def peaks(device: torch.device) -> dict[str, Any]:

@@ -14,7 +14,8 @@ Step = Callable[[], object]
 
 # A sample repeats its step until it lasts this long, which hides the clock and a GPU's final wait.
 SAMPLE_SECONDS = 2e-3
-MAX_ROUNDS = 31
+# A shorter step is timed straight after an untimed call, which fills the caches. A longer one gains nothing from that.
+LONG_SECONDS = 0.05
 # The floor: at least this share of the baseline's speed, or at most this much longer.
 FLOOR_RATIO, FLOOR_SECONDS = 0.95, 25e-6
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
@@ -57,42 +58,39 @@ def time_once(step: Step, repeats: int = 1) -> float:
     return (clock() - start) / repeats
 
 
-class Turns:
-    """Rounds in which every step is timed once, straight after an untimed call of its own.
+def estimate(step: Step) -> float:
+    """Return rough seconds for a step that is warm."""
+    seconds = time_once(step)
+    return seconds if seconds > LONG_SECONDS else min(seconds, time_once(step), time_once(step))
 
-    ``estimates`` gives rough seconds for steps that are warm already. The others are called twice here.
+
+def in_turns(
+    steps: Mapping[str, Step],
+    seconds: float = 1.0,
+    min_rounds: int = 3,
+    estimates: Mapping[str, float] | None = None,
+    max_rounds: int = 31,
+) -> dict[str, Timing]:
+    """Time each step once a round, for about ``seconds`` and at least ``min_rounds`` (2 or more).
+
+    ``estimates`` gives rough seconds for steps that are warm already. Without it, each is first called twice.
     """
-
-    def __init__(self, steps: Mapping[str, Step], estimates: Mapping[str, float] | None = None) -> None:
-        keep_pages()
-        self.steps = dict(steps)
-        self.estimates = dict(estimates or {})
-        for name, step in steps.items():
-            if name not in self.estimates:
-                step()
-                self.estimates[name] = time_once(step)
-        self.repeats = {name: math.ceil(SAMPLE_SECONDS / self.estimates[name]) for name in steps}
-        self.samples: dict[str, list[float]] = {name: [] for name in steps}
-        self._order = list(steps)
-
-    def rounds_within(self, seconds: float, min_rounds: int) -> int:
-        cost = sum(self.estimates[name] * (repeats + 1) for name, repeats in self.repeats.items())
-        return max(min_rounds, min(MAX_ROUNDS, int(seconds / cost)))
-
-    def round(self) -> None:
-        for name in self._order:
-            self.steps[name]()
-            self.samples[name].append(time_once(self.steps[name], self.repeats[name]))
-        self._order.reverse()  # No step is always first, or always behind the same one.
-
-    def timings(self) -> dict[str, Timing]:
-        quartiles = {name: statistics.quantiles(times, method="inclusive") for name, times in self.samples.items()}
-        return {name: Timing(q[1], q[0], q[2], len(self.samples[name])) for name, q in quartiles.items()}
-
-
-def in_turns(steps: Mapping[str, Step], seconds: float = 1.0, min_rounds: int = 3) -> dict[str, Timing]:
-    """Warm the steps up, then time them in turns for about ``seconds`` and at least ``min_rounds`` (2 or more)."""
-    turns = Turns(steps)
-    for _ in range(turns.rounds_within(seconds, min_rounds)):
-        turns.round()
-    return turns.timings()
+    keep_pages()
+    rough = dict(estimates or {})
+    for name, step in steps.items():
+        if name not in rough:
+            step()
+            rough[name] = time_once(step)
+    repeats = {name: math.ceil(SAMPLE_SECONDS / rough[name]) for name in steps}
+    warm_ups = {name: int(rough[name] <= LONG_SECONDS) for name in steps}
+    cost = sum(rough[name] * (repeats[name] + warm_ups[name]) for name in steps)
+    order, rounds = list(steps), max(min_rounds, min(max_rounds, int(seconds / cost)))
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name in order:
+            if warm_ups[name]:
+                steps[name]()
+            samples[name].append(time_once(steps[name], repeats[name]))
+        order.reverse()  # No step is always first, or always behind the same one.
+    quartiles = {name: statistics.quantiles(times, method="inclusive") for name, times in samples.items()}
+    return {name: Timing(median, lower, upper, rounds) for name, (lower, median, upper) in quartiles.items()}

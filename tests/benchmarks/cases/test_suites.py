@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import pytest
 import timm
@@ -7,8 +8,8 @@ import torchvision
 from timm.layers import MixedConv2d
 from torch import nn
 
-from benchmarks.cases import workloads
-from benchmarks.cases.suites import plan
+from benchmarks.cases import models, workloads
+from benchmarks.cases.suites import is_essential, plan
 from benchmarks.cases.workloads import ROWS, Layer
 from benchmarks.options import MODES, SIZES
 from examples.cifar10.model import ResNet
@@ -43,8 +44,10 @@ def layers_of(model, size):
         (torchvision.models.convnext_tiny, 224, workloads.CONVNEXT_T),
         (lambda: timm.create_model("mixnet_m"), 224, workloads.MIXNET_M),
         (lambda: torchvision.models.inception_v3(init_weights=False), 299, [workloads.INCEPTION_V3_5X5]),
+        (torchvision.models.alexnet, 224, [workloads.ALEXNET_5X5]),
+        (lambda: models.build(workloads.ACCELERATED_MODELS[3]), 224, workloads.REPLKNET_31B),
     ],
-    ids=["resnet32", "resnet50", "efficientnet", "convnext", "mixnet", "inception"],
+    ids=["resnet32", "resnet50", "efficientnet", "convnext", "mixnet", "inception", "alexnet", "replknet"],
 )
 def test_shapes_are_the_real_networks(make, size, shapes):
     with torch.device("meta"):
@@ -61,14 +64,20 @@ def test_full_run_has_every_shape_and_study(gpu):
     assert {case.mode for case in cases} == (set(MODES) if gpu else {"eager"})
 
 
-def test_gpu_run_reaches_every_kind_of_layer_in_every_mode_before_any_second_shape():
+def test_gpu_run_begins_with_every_rows_first_shape_eager_and_captured_in_three_precisions():
     cases = plan("gpu", True, 8)
-    second = next(
-        index for index, case in enumerate(cases) if case.row in ROWS and case.shape != ROWS[case.row].shapes[0]
+    first = [case for case in cases if is_essential(case)]
+    assert cases[: len(first)] == first
+    assert sorted((case.row, case.mode, case.precision.removeprefix("autocast-")) for case in first) == sorted(
+        itertools.product(ROWS, ("eager", "graph"), ("bfloat16", "tf32", "float32"))
     )
-    layer_rows = [name for name, row in ROWS.items() if isinstance(row.shapes[0], Layer)]
-    reached = {(case.row, case.mode, case.precision) for case in cases[:second]}
-    assert reached >= {(row, mode, kind) for row in layer_rows for mode in MODES for kind in ("bfloat16", "float32")}
+    assert all(case.shape == ROWS[case.row].shapes[0] for case in first)
+
+
+def test_replknet_has_the_papers_size():
+    with torch.device("meta"):
+        model = models.build(workloads.ACCELERATED_MODELS[3])
+    assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(79e6, rel=0.02)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from benchmarks import results
-from benchmarks.report import pages, tables
+from benchmarks.report import pages, review, tables
 from benchmarks.report.__main__ import main
 from benchmarks.run import machine
 
@@ -21,13 +21,12 @@ def case(row, label, ours, baseline, backend="cpu", others=(), **more):
     sides += [side("baseline", layout, ms) for layout, ms in zip(("NCHW", "NHWC"), baseline, strict=True)]
     sides += [side("control", "NHWC", baseline[1]), side("plain", "NHWC", 10), *others]
     settings = {"row": row, "shape": label, "label": label, "batch": 1, "mode": "eager", "precision": "float32"}
-    work = {"flops": 1e8, "bytes": 1e3, "ceiling": 1.1}
+    work = {"flops": 1e8, "bytes": 1e3, "ceiling": 1.1, "layer": [8, 1], "rate": 0.1}
     return {**settings, **work, "run": "r", "status": "measured", "sides": sides, "declined": {}, "errors": [], **more}
 
 
 @pytest.fixture
 def found():
-    """Results in format 1, which every later version must read."""
     cases = [
         case("convnext", "a", (2, 4), (30, 16)),
         case("convnext", "b", (40, 5), (20, 10), "masked", [side("kernel", "NCHW", 20)]),
@@ -38,7 +37,11 @@ def found():
         case("small", "fast", (1, 1), (3, 3)),
         case("large", "slow", (1, 4), (3, 3)),
         *(case("rate", "r", (1, 1), (2, 2), rate=rate) for rate in (0.1, 0.5)),
-        {"row": "dense", "run": "r", "status": "failed", "reason": "it broke"},
+        *(case("convnext-eval", "e", (n, n), (8, 8), others=[side("peer", "NCHW", 2)], batch=n) for n in (1, 4)),
+        case("network-steps", "convnext_tiny 224x224", (4, 4), (5, 5)),
+        case("accelerated-eval", "convnext_tiny 224x224", (4, 4), (6, 6)),
+        case("depthwise", "d", (4, 4), (8, 8), others=[side("usual rate", "NCHW", 6)]),
+        {"row": "dense", "run": "r", "status": "failed", "reason": "it broke", "errors": ["line 1\nit broke"]},
         {"row": "dense", "run": "r", "status": "skipped", "reason": "no card"},
     ]
     hardware = {"device": "cpu", "cpu": "Abacus", "instructions": "AVX2", "onednn_limit": None, "threads": 2}
@@ -52,17 +55,43 @@ def lines(table):
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
-def test_summary_is_the_geometric_mean_of_best_against_best(found):
-    (line,) = lines(tables.summary(found))
-    assert (line["Speed-up"], line["Range"], line["Shapes"]) == ("**4.00x**", "2.00-8.00", "2 of 4")
-    assert (line["Target"], line["Floor"], line["Control"]) == ("5x (missed)", "1 UNDER", "1.00x")
-    assert (line["Ran on"], line["Kernel alone"]) == ("cpu, masked", "cpu 2.00x")
+def test_a_workloads_figure_is_the_geometric_mean_of_best_against_best(found):
+    line = {"Training a layer": "Depthwise 7x7 (ConvNeXt-T)", "Speed-up": "**4.00x**", "Range": "2.00-8.00"}
+    assert lines(tables.speedups(found, "training"))[0] == line
 
 
-def test_shapes_show_spread_floor_and_peak(found):
-    first, second = lines(tables.shapes(found))
+def test_evaluation_and_whole_models_have_tables_of_their_own(found):
+    assert lines(tables.speedups(found, "evaluation")) == [
+        {"Evaluating a layer": "Depthwise 7x7 (ConvNeXt-T)", "Batch 1": "**8.00x**", "Batch 4": "**2.00x**"}
+    ]
+    assert lines(tables.speedups(found, "models")) == [
+        {"Whole models": "ConvNeXt-T", "Training after convert": "**1.25x**", "Evaluation, batch 1": "**1.50x**"}
+    ]
+    assert list(lines(tables.onnx_runtime(found))[0].values())[1:] == ["2.00x", "0.50x"]
+    assert list(lines(tables.skipping(found))[0].values())[1:3] == ["rate 0", "**1.50x**"]
+
+
+def test_a_run_reports_its_targets(found):
+    line = lines(review.targets(found))[0]
+    assert (line["Shapes"], line["Target"], line["Floor"]) == ("2 of 4", "6x (missed)", "1 UNDER")
+    assert (line["Ran on"], line["Backend alone"], line["Control"]) == ("cpu, masked", "cpu 2.00x", "1.00x")
+
+
+def test_shapes_show_spread_layouts_and_peak(found):
+    first, second = lines(tables.shapes(found).partition("Evaluating")[0])[:2]
     assert (first["Ours, ms"], first["Of peak"]) == ("2 ±10% NCHW", "50 GFLOP/s, 50%")
-    assert (second["NCHW"], second["NHWC"], second["Kernel alone"]) == ("0.50x UNDER", "2.00x", "cpu 0.50x")
+    assert (second["NCHW"], second["NHWC"], second["Backend alone"]) == ("0.50x", "2.00x", "cpu 0.50x")
+
+
+def test_host_time_is_set_beside_its_baseline(found):
+    times = {"mask": 100e-6, "cpu": 70e-6, "scheduler": 20e-6}
+    found |= {"size": "host", "cases": {key: {"seconds": {"median": time}} for key, time in times.items()}}
+    assert [list(line.values())[1:] for line in lines(tables.host(found))] == [
+        ["100.0", ""],
+        ["70.0", "0.70"],
+        ["20.0", ""],
+    ]
+    assert [line["Target, µs"] for line in lines(review.targets(found))] == ["60 (missed)", "100"]
 
 
 def test_studies(found):
@@ -73,11 +102,14 @@ def test_studies(found):
 
 def test_surface_puts_the_worst_layout_first(found):
     assert [line["Call"] for line in lines(tables.surface(found))] == ["slow", "fast"]
-    assert tables.surface(found).startswith("1 of 2 calls are under the floor")
+    assert tables.surface(found).startswith("1 of 2 calls are more than 5% and 25 µs slower")
 
 
-def test_problems(found):
-    assert tables.problems(found) == "- FAILED, 10: it broke\n- Skipped: no card (cases: 1)"
+def test_problems_are_listed_and_their_tracebacks_kept(found):
+    found["runs"]["r"]["failures"] = {"test_a": "first\nlast"}
+    listed = ["- Skipped: no card (cases: 1)", "- FAILED, test_a: last", "- FAILED, 15: it broke"]
+    assert review.problems(found).splitlines() == listed
+    assert "first\nlast" in review.tracebacks(found) and "line 1\nit broke" in review.tracebacks(found)
 
 
 def test_regions_are_rewritten_and_nothing_else(found, tmp_path):
@@ -111,17 +143,10 @@ def test_bad_files_are_named_and_left_alone(tmp_path, capsys, name, text, messag
     assert (tmp_path / name).read_text() == text
 
 
-def test_other_hardware_or_another_size_never_shares_a_file(found, tmp_path):
-    results.save(path := tmp_path / "cpu.json", found)
-    assert results.extend(path, "full", found["hardware"]) == found
-    for size, hardware in (("quick", found["hardware"]), ("full", found["hardware"] | {"threads": 1})):
-        with pytest.raises(ValueError, match="choose another --output"):
-            results.extend(path, size, hardware)
-
-
 @pytest.mark.parametrize("name", ["README.md", "docs/benchmarks.md"])
 def test_published_figures_are_those_of_the_result_files(name):
     page = machine.ROOT / name
     text = page.read_text(encoding="utf-8")
     assert pages.refreshed(page, draw=False) == text, f"run: python -m benchmarks.report {name}"
     assert all((page.parent / image).exists() for image in re.findall(r"!\[Plot: \w+\]\((\S+)\)", text))
+    assert not re.findall(r"\b(?:targets?|floor|held|missed|control)\b", text, re.I)

@@ -29,24 +29,26 @@ class Machine:
         return run
 
 
-def test_sides_take_turns_and_are_timed_warm(monkeypatch):
+def test_steps_take_turns_and_short_ones_are_timed_warm(monkeypatch):
+    monkeypatch.setattr(timing, "LONG_SECONDS", 1.0)
     fake = Machine(monkeypatch)
     found = timing.in_turns({"a": fake.step("a", 0.5), "b": fake.step("b", 2.0)}, seconds=0, min_rounds=3)
-    assert "".join(fake.calls) == "aabb" + "aabb" + "bbaa" + "aabb"
-    assert found == {"a": (0.5, 0.5, 0.5, 3), "b": (2.0, 2.0, 2.0, 3)}
+    assert "".join(fake.calls) == "aabb" + "aab" + "baa" + "aab"
+    assert found == {"a": (0.5, 0.5, 0.5, 3), "b": (3.0, 2.5, 3.0, 3)}
 
 
 def test_short_steps_are_repeated_and_rounds_fill_the_time(monkeypatch):
     monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1.0)
+    monkeypatch.setattr(timing, "LONG_SECONDS", 1.0)
     fake = Machine(monkeypatch)
     assert timing.in_turns({"a": fake.step("a", 0.25)}, seconds=10)["a"] == (0.25, 0.25, 0.25, 8)
     assert len(fake.calls) == 2 + 8 * 5
 
 
-def test_median_and_quartiles():
-    turns = timing.Turns({"a": list}, {"a": 1.0})
-    turns.samples["a"] = [9.0, 1.0, 3.0, 2.0, 4.0]
-    assert turns.timings()["a"] == (3.0, 2.0, 4.0, 5)
+def test_median_and_quartiles(monkeypatch):
+    times = iter([9.0, 1.0, 3.0, 2.0, 4.0])
+    monkeypatch.setattr(timing, "time_once", lambda step, repeats: next(times))
+    assert timing.in_turns({"a": list}, 0, 5, {"a": 1.0})["a"] == (3.0, 2.0, 4.0, 5)
 
 
 @pytest.mark.parametrize(
