@@ -25,6 +25,8 @@ TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, to
 TF32_TOLERANCE = 2e-3
 # The operands' standard deviation. It keeps a sum of a billion products within float16's range.
 SPREAD = 0.25
+# See `_magnitude`. From this many sums on, simulated TF32 products stay within their tolerance without its help.
+FEW_SUMS = 256
 # A layer with fewer filters than radii is checked on several sets of radii, up to this many.
 MAX_RADIUS_SETS = 8
 # The float64 convolution takes as many samples at a time as have about this many elements in a map.
@@ -188,8 +190,7 @@ class Trial:
             found = results[index]
             if found is None or found.shape != right.shape or found.dtype != right.dtype:
                 return f"its {RESULT_NAMES[index]} is missing, or has the wrong shape or dtype"
-            magnitude = max(torch.linalg.vector_norm(right, math.inf).item(), _typical_magnitudes(p)[index])
-            error = found.sub_(right).abs_().max().item() / magnitude
+            error = found.sub_(right).abs_().max().item() / _magnitude(right, _deviations(p)[index])
             if not error <= tolerance:
                 return f"its {RESULT_NAMES[index]} is off by {error:.2g}, where {tolerance:.2g} is allowed"
         return None
@@ -203,11 +204,18 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float64, memory_format=torch.contiguous_format)
 
 
-def _typical_magnitudes(p: Problem) -> list[float]:
-    """Return the standard deviation of each result's sums.
+def _magnitude(result: Tensor, deviation: float) -> float:
+    """Return the largest magnitude in a result whose sums have this standard deviation.
 
-    A result of very few sums can cancel to nearly nothing by chance, and then says nothing of the size of its terms.
+    Very few sums can all cancel to nearly nothing by chance, and then say nothing of the size of their terms. They are
+    given the largest magnitude that many such sums would have.
     """
+    few = result.numel() <= CHUNK_ELEMENTS and result.count_nonzero().item() < FEW_SUMS
+    return max(torch.linalg.vector_norm(result, math.inf).item(), 4 * deviation if few else deviation)
+
+
+def _deviations(p: Problem) -> list[float]:
+    """Return the standard deviation of the sums in each result."""
     reads = math.prod(map(min, p.kernel_size, p.in_size))
     reaches = math.prod(map(min, map(ceil_div, p.kernel_size, p.stride), p.out_size))
     outputs = p.batch * math.prod(p.out_size)

@@ -59,7 +59,7 @@ def test_the_limit_is_the_dtypes_tolerance(gpu, dtype, share, count):
         return result
 
     gpu.add("triton", tile=(1, 1)).spoilers["tile"] = spoil
-    assert len(faults(harness.problem_of(Case(channels=8, filters=8, dtype=dtype)), "triton")) == count
+    assert len(faults(harness.problem_of(Case(channels=16, filters=12, dtype=dtype)), "triton")) == count
 
 
 @pytest.mark.parametrize("spoil", [lambda result: result[:1], torch.Tensor.double, lambda result: None])
