@@ -65,9 +65,10 @@ def sample_radius(
     """
     if device is None and generator is not None:
         device = generator.device
-    drop = torch.tensor(drop_probabilities(rate, outer_ring(kernel_size)), dtype=torch.float32, device=device)
-    levels = draw_levels(shape if isinstance(shape, Sequence) else (shape,), drop.device, generator)
-    return torch.bucketize(levels, drop, right=True) - 1
+    drop = torch.tensor(drop_probabilities(rate, outer_ring(kernel_size)), dtype=torch.float32, device="cpu")
+    where = torch.empty(0, device=device).device  # None stands for torch's default device.
+    levels = draw_levels(shape if isinstance(shape, Sequence) else (shape,), where, generator)
+    return torch.bucketize(levels, send(drop, where), right=True) - 1
 
 
 def expected_weight(weight: Tensor, rate: float) -> Tensor:
@@ -83,8 +84,13 @@ def expected_weight(weight: Tensor, rate: float) -> Tensor:
         )
     kernel_size = weight.shape[2:]
     survival = [1 - drop for drop in drop_probabilities(rate, outer_ring(kernel_size))]
-    factors = torch.tensor(survival, dtype=scale_dtype(weight.dtype), device=weight.device)
+    factors = send(torch.tensor(survival, dtype=scale_dtype(weight.dtype), device="cpu"), weight.device)
     return (weight * factors[tap_rings(kernel_size, weight.device)]).to(weight.dtype)
+
+
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """Copy a few numbers from the CPU. A blocking copy would wait for all of a GPU's earlier work."""
+    return values.to(device, non_blocking=device.type == "cuda")
 
 
 def scale_dtype(dtype: torch.dtype) -> torch.dtype:

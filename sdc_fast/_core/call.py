@@ -81,7 +81,12 @@ def _bind(
     watched = needs_plain_ops(settings.backend, input, weight, bias, levels, table)
     if watched and levels is None:
         return _torchs_own(settings), None
-    problem, uneven = describe_call(input, weight, bias, levels, settings)
+    try:
+        problem, uneven = describe_call(input, weight, bias, levels, settings)
+    except RuntimeError:
+        if levels is not None or settings.backend != "auto":
+            raise
+        return _torchs_own(settings), None  # It takes more dtypes than we do, and has its own errors for the rest.
     needs = gradients_wanted(input, weight, bias)
     kernels, variant, lasts = None, masked.variants(problem, Pass.FORWARD)[0], None
     if torch.compiler.is_dynamo_compiling() and not watched:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sdc_fast._core.problem import Per
 from sdc_fast._core.watchers import is_traced
-from sdc_fast.rings import drop_probabilities, outer_ring, scale_dtype, tap_rings
+from sdc_fast.rings import drop_probabilities, outer_ring, scale_dtype, send, tap_rings
 
 
 class RingTable:
@@ -60,8 +60,7 @@ def rate_table(rate: float, outer: int, dtype: torch.dtype, device: torch.device
     values = torch.tensor([drops, [1 / (1 - drop) for drop in drops]], dtype=scale_dtype(dtype), device="cpu")
     if dtype == torch.float64:
         values[0] = values[0].float()
-    # A blocking copy would make each scheduler step wait for the GPU.
-    return RingTable(values.to(device, non_blocking=device.type == "cuda"))
+    return RingTable(send(values, device))
 
 
 def radius_table(outer: int, dtype: torch.dtype, device: torch.device, scale: Tensor | None = None) -> RingTable:

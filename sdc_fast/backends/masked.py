@@ -43,29 +43,28 @@ def variants(problem: Problem, which: Pass) -> Sequence[str]:
 
 
 def plan_forward(problem: Problem, variant: str) -> Forward:
-    awkward = problem.dtype == torch.float16 or aten.needs_float32(problem) or aten.needs_channels_first(problem)
-    if (
-        variant != "shared"
-        or awkward
-        or problem.batch == 0
-        or problem.device.type not in ("cpu", "cuda")
-        or is_traced()
-    ):
+    awkward = aten.needs_float32(problem) or aten.needs_channels_first(problem) or problem.batch == 0
+    if variant != "shared" or awkward or problem.device.type not in ("cpu", "cuda") or is_traced():
         return functools.partial(forward, problem, variant)
-    convolve, options = (
-        CONVOLUTIONS[problem.rank - 1],
-        (problem.stride, problem.padding, problem.dilation, problem.groups),
-    )
+    convolve = CONVOLUTIONS[problem.rank - 1]
+    options = (problem.stride, problem.padding, problem.dilation, problem.groups)
     kernel_size, dtype, memory_format, whole = problem.kernel_size, problem.dtype, problem.memory_format, problem.whole
+    may_overflow = dtype == torch.float16 and not whole
 
     def shared(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
-        """`forward` for the usual case, in as few operations as a bare mask takes."""
+        """`forward` for the usual case, in as few operations as will do."""
         if not whole:
             cutoffs, factors = rings.by_tap(kernel_size)
             w = _keep_above(w * factors if rings.scaled else w, levels - cutoffs, _JUST_BELOW_ZERO)
-        return convolve(x, w if w.dtype == dtype else w.to(dtype), bias, *options).contiguous(
-            memory_format=memory_format
-        )
+        if w.dtype != dtype:
+            w = w.to(dtype)
+        if not (may_overflow and x.requires_grad and torch.is_grad_enabled()):
+            return convolve(x, w, bias, *options).contiguous(memory_format=memory_format)
+        # A hook does in the backward pass alone what `_without_empty_filters` would do in both.
+        y, kept = convolve(x, w, None, *options), _has_taps(problem, levels, rings)
+        assert y.grad_fn is not None
+        y.grad_fn.register_prehook(lambda dys: None if dys[0] is None else (_keep_above(dys[0], kept, 0),))
+        return (y if bias is None else y.add_(_per_map(problem, bias))).contiguous(memory_format=memory_format)
 
     return shared
 
@@ -101,7 +100,7 @@ def forward(
             y = aten.convolve(problem, _fold(x), kernel.flatten(0, 1), None).reshape(problem.output_shape)
         if guarded:
             y = _without_empty_filters(problem, y, levels, rings)
-    return _formatted(problem, y if bias is None else y + bias.view(-1, *[1] * problem.rank))
+    return _formatted(problem, y if bias is None else y + _per_map(problem, bias))
 
 
 def backward(
@@ -168,7 +167,17 @@ def _select(w: Tensor, live: Tensor, factors: Tensor | None, dtype: torch.dtype)
 
 def _without_empty_filters(problem: Problem, maps: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
     """Zero the maps of filters with no taps: in float16 their gradient overflows, and zero times that is NaN."""
-    return torch.where((levels >= rings.values[0, 0]).any(-1 - problem.rank), maps, 0)
+    return torch.where(_has_taps(problem, levels, rings), maps, 0)
+
+
+def _has_taps(problem: Problem, levels: Tensor, rings: RingTable) -> Tensor:
+    """Say it for each filter, in a shape that broadcasts over the output."""
+    kept, connections = levels >= rings.values[0, 0], -1 - problem.rank
+    return kept.squeeze(connections) if kept.shape[connections] == 1 else kept.any(connections)
+
+
+def _per_map(problem: Problem, bias: Tensor) -> Tensor:
+    return bias.view(-1, *[1] * problem.rank)
 
 
 def _fold(maps: Tensor) -> Tensor:

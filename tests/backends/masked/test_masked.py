@@ -8,6 +8,7 @@ from sdc_fast._core.call import convolve
 from sdc_fast._core.draw import draw_levels
 from sdc_fast._core.levels import rate_table
 from sdc_fast._core.problem import Settings
+from sdc_fast.backends import aten
 from tests import harness
 from tests.harness import Case
 
@@ -40,6 +41,35 @@ def test_a_step_adds_only_the_selection_of_live_taps_to_a_bare_mask(layout, grou
 def test_the_whole_kernel_is_torchs_convolution_alone(dtype):
     x, w = torch.randn(2, 4, 5, 5, dtype=dtype), torch.randn(4, 4, 3, 3, dtype=dtype)
     assert operations(lambda: sdc_fast.conv2d(x, w, None, backend="masked")) == ["conv2d"]
+
+
+@pytest.mark.parametrize("per", ["filter", "connection"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_usual_path_keeps_an_overflowed_float16_gradient_from_an_empty_filter(per, bias, monkeypatch):
+    """A GPU takes this path, and a CPU only if oneDNN has float16 there."""
+    monkeypatch.setattr(aten, "needs_float32", lambda problem: False)
+    case = Case(dtype=torch.float16, per=per, bias=bias, scale=True, size=3, channels=2)
+    x, w, radius, bias, scale, dy = tensors = harness.operands(case)
+    radius[(0, 2) if per == "connection" else 2] = -1
+    wanted = harness.expected(case, tensors)
+    dy[0, 2] = torch.inf
+    with harness.rig("masked"):
+        y = sdc_fast.conv2d(
+            x.requires_grad_(), w.requires_grad_(), radius, bias, 1, 1, ring_scale=scale, backend="masked"
+        )
+    *gradients, at_output = torch.autograd.grad(y, (x, w, y), dy)
+    assert torch.equal(at_output, dy)
+    for found, value in zip((y, *gradients), wanted, strict=False):
+        harness.assert_close(found, value, case.tolerance)
+
+
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.cfloat, torch.Tensor.long, torch.Tensor.to_mkldnn], ids=["complex", "integer", "mkldnn"]
+)
+def test_an_accelerated_call_takes_whatever_torch_does(change):
+    x, w = change(3 * torch.randn(2, 4, 5, 5)), change(3 * torch.randn(4, 4, 3, 3))
+    y = convolve(x, w, None, None, None, Settings((1, 1), (1, 1), (1, 1), 1))
+    assert torch.equal(y.to_dense(), torch.conv2d(x, w, None, 1, 1).to_dense())
 
 
 @pytest.mark.parametrize("channels", [2, 4, 7, 15])
