@@ -23,7 +23,7 @@ struct View {
     if (data) view.data = at(offset);
     return view;
   }
-  // Channels lie side by side, so taking them out of order costs a scalar copy.
+  // Channels lie side by side, so taking them out of order costs shuffles.
   bool interleaved() const { return channel == 1 && pixel != 1; }
 };
 
@@ -98,6 +98,36 @@ constexpr Index kShortRow = 64;     // Longer rows lose little to a last, overla
 
 enum class Mode { kLoad, kStore, kAdd };
 
+// How to reorder the channels of a pixel, one block of the destination at a time. Sorting by radius keeps the order
+// of equals, so each block draws on few blocks of the source, and takes one shuffle for each.
+struct Reordering {
+  struct Piece {
+    std::int32_t picks[kLanes];  // For each lane its place in the source's block, or -1.
+    Index source;
+  };
+  std::vector<Piece> pieces;
+  std::vector<Index> ends;  // Where each block's pieces end.
+
+  // `sources[i]` is where channel i of the destination lies in the source.
+  explicit Reordering(const std::vector<int>& sources) {
+    pieces.reserve(sources.size() / 4 + kLanes);
+    for (std::size_t first = 0; first < sources.size(); first += kLanes) {
+      const std::size_t begin = pieces.size();
+      for (std::size_t i = first; i < std::min(first + kLanes, sources.size()); ++i) {
+        std::size_t piece = pieces.size();
+        while (piece > begin && pieces[piece - 1].source != sources[i] / kLanes) --piece;
+        if (piece == begin) {
+          pieces.push_back({{}, sources[i] / kLanes});
+          store(pieces.back().picks, IntVec{} - 1);
+          piece = pieces.size();
+        }
+        pieces[piece - 1].picks[i - first] = sources[i] % kLanes;
+      }
+      ends.push_back(pieces.size());
+    }
+  }
+};
+
 // One copy, in the tensor's strides and the buffer's.
 template <class T, Mode mode>
 struct Copy {
@@ -115,6 +145,11 @@ struct Copy {
   template <int N>
   static SDC_INLINE void put(T* to, Simd<float, N> value) {
     write_rounded<N>(to, mode == Mode::kAdd ? value + read<N>(to) : value);
+  }
+
+  static SDC_INLINE void put_first(T* to, Vec value, Index count) {
+    if (count >= kLanes) return put<kLanes>(to, value);
+    write_first(to, mode == Mode::kAdd ? value + read_first(to, count) : value, count);
   }
 
   // Up to a block of one pixel, element by element.
@@ -156,10 +191,57 @@ struct Copy {
       if constexpr (mode == Mode::kLoad) {
         store(lanes, read_first(elements, rest));
       } else {
-        const Vec value = take<kLanes>(lanes);
-        write_first(elements, mode == Mode::kAdd ? value + read_first(elements, rest) : value, rest);
+        put_first(elements, take<kLanes>(lanes), rest);
       }
     });
+  }
+
+  // Channels that lie side by side but are taken out of order. Returns false, with nothing done, for a store that
+  // leaves gaps between them: those may belong to another thread.
+  bool reorder() const {
+    constexpr Index kPixels = 4;
+    const Copy c = *this;
+    const auto [lowest, highest] = std::minmax_element(c.channels.order, c.channels.order + c.channels.count);
+    const Index span = *highest + 1 - *lowest;
+    if (mode != Mode::kLoad && span != c.channels.count) return false;
+    std::vector<int> sources(c.channels.count);
+    for (int lane = 0; lane < c.channels.count; ++lane) {
+      const int place = c.channels.order[lane] - *lowest;
+      mode == Mode::kLoad ? sources[lane] = place : sources[place] = lane;
+    }
+    const Reordering plan(sources);
+    for (Index y = 0; y < c.rows; ++y) {
+      for (Index x = 0; x < c.cols; x += kPixels) {
+        T* elements[kPixels];
+        float* lanes[kPixels];
+        SDC_UNROLL for (int i = 0; i < kPixels; ++i) {
+          elements[i] = c.tensor + y * c.row + std::min(x + i, c.cols - 1) * c.pixel + c.channels.first + *lowest;
+          lanes[i] = c.buffer + y * c.buffer_row + std::min(x + i, c.cols - 1) * c.buffer_pixel;
+        }
+        const Reordering::Piece* piece = plan.pieces.data();
+        for (Index b = 0; b < c.channels.blocks(); ++b) {
+          Vec v[kPixels] = {};
+          for (const auto* end = plan.pieces.data() + plan.ends[b]; piece < end; ++piece) {
+            const IntVec picks = load<IntVec>(piece->picks);
+            const Index at = piece->source * (mode == Mode::kLoad ? kLanes : c.block);
+            SDC_UNROLL for (int i = 0; i < kPixels; ++i) {
+              const Vec from = mode != Mode::kLoad   ? load(lanes[i] + at)
+                               : at + kLanes <= span ? read<kLanes>(elements[i] + at)
+                                                     : read_first(elements[i] + at, span - at);
+              v[i] = picks < 0 ? v[i] : permute(from, picks);
+            }
+          }
+          SDC_UNROLL for (int i = 0; i < kPixels; ++i) {
+            if constexpr (mode == Mode::kLoad) {
+              store(lanes[i] + b * c.block, v[i]);
+            } else if (x + i < c.cols) {
+              put_first(elements[i] + b * kLanes, rounded<T, kLanes>(v[i]), span - b * kLanes);
+            }
+          }
+        }
+      }
+    }
+    return true;
   }
 
   // An expanded tensor, such as the gradient of a sum.
@@ -185,13 +267,20 @@ struct Copy {
     });
   }
 
-  // Finds the plane of each lane in a block, and returns their number. Lanes past the last channel repeat it.
+  // Finds the plane of each lane in a block, and returns their number. Lanes past the last channel repeat another.
   template <bool whole>
   SDC_INLINE Index find_planes(Index b, T* (&planes)[kLanes]) const {
     const Index count = whole ? kLanes : channels.count - b * kLanes;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      planes[lane] = tensor + channels[b * kLanes + std::min<Index>(lane, count - 1)] * channel;
+    const Channels block = channels.part({b * kLanes, (b + 1) * kLanes});
+    T* first = tensor + block.first * channel;
+    // As one loop this becomes a masked load from a null `order`, which costs the processor hundreds of cycles.
+    if (block.order) {
+      for (int lane = 0; lane < count; ++lane) planes[lane] = first + block.order[lane] * block.step * channel;
+    } else {
+      SDC_UNROLL for (int lane = 0; lane < kLanes; ++lane) planes[lane] =
+          first + std::min<Index>(lane, count - 1) * block.step * channel;
     }
+    for (Index lane = count; block.order && lane < kLanes; ++lane) planes[lane] = planes[0];
     return count;
   }
 
@@ -285,7 +374,7 @@ struct Copy {
       vectors();
     } else if (channel == 0 && mode == Mode::kLoad) {
       broadcast();
-    } else {
+    } else if (kLanes == 4 || channel != 1 || channels.step != 1 || rows * cols < 4 || !reorder()) {
       scalars();
     }
   }

@@ -91,6 +91,19 @@ SDC_INLINE bool any(IntVec mask) {
 #endif
 }
 
+// Lane i takes lane `picks[i]` of the value.
+SDC_INLINE Vec permute(Vec value, IntVec picks) {
+#if defined(__AVX512F__) && !defined(SDC_LANES)
+  return _mm512_permutexvar_ps((__m512i)picks, value);
+#elif defined(__AVX2__) && !defined(SDC_LANES)
+  return _mm256_permutevar8x32_ps(value, (__m256i)picks);
+#else
+  Vec picked;
+  for (int lane = 0; lane < kLanes; ++lane) picked[lane] = value[picks[lane] & (kLanes - 1)];
+  return picked;
+#endif
+}
+
 // `stream` writes a whole, aligned cache line past the caches, so that it is not read first. `end_streams` must follow.
 #if defined(__AVX512F__) && !defined(SDC_LANES)
 constexpr bool kCanStream = true;

@@ -21,8 +21,8 @@ class Dense {
         depth(transposed ? p.group_filters : p.group_channels),
         width(transposed ? p.group_channels : p.group_filters),
         taps(p) {
-    // Sorting channels-last maps moves them one number at a time, in which time this many multiplications are done.
-    const double price = p.y.interleaved() ? 3.0 * kLanes / p.group_channels : 0;
+    // Sorting channels-last maps takes a copy and shuffles, in which time this many multiplications are done.
+    const double price = p.y.interleaved() ? 2.0 * kLanes / p.group_channels : 0;
     for (int radius = -1; radius <= p.outer_ring(); ++radius) work_.push_back(work(radius));
     orders_.reserve(p.groups);
     for (Index group = 0; group < p.groups; ++group) {
@@ -179,11 +179,13 @@ class SharedPanels {
   const Scratch data_;
 };
 
-// Runs `task(group, region, panels)` over a forward pass or an input gradient. `pack_cost` is what it costs a task to
-// pack one connection, counted in copies of one channel of one position. It is 0 if the weights are shared: then a
-// task takes all the panels. Otherwise there are few regions, and tasks divide the panels.
+// Runs `task(group, region, next, panels)` over a forward pass or an input gradient. `pack_cost` is what it costs a
+// task to pack one connection, counted in copies of one channel of one position. It is 0 if the weights are shared:
+// then a task takes all the panels. Otherwise there are few regions, and tasks divide the panels. `next` is the region
+// that the same thread takes after this one, and has no images if that is not known.
 template <class Task>
 void for_each_task(const Dense& d, Grid grid, double pack_cost, Task task) {
+  constexpr Index kRangesPerThread = 4;  // Enough to even out a thread that is held up.
   const Index threads = d.p.threads, groups = d.p.groups;
   // Each part of the panels copies the source again, and each region packs the weights again: make the two equal.
   const double ideal = std::sqrt(pack_cost * threads * d.width / (groups * grid.positions()));
@@ -191,10 +193,14 @@ void for_each_task(const Dense& d, Grid grid, double pack_cost, Task task) {
   Index parts = 1;
   while (parts < std::min(most, d.panels()) && (parts < ideal || most % parts)) ++parts;
   grid.balance(threads, groups * parts);
-  parallel_for(threads, grid.count() * groups * parts, [&](Index i) {
+  const Index ranges = std::min(grid.count(), kRangesPerThread * threads);
+  parallel_for(threads, ranges * groups * parts, [&](Index i) {
     const Index group = i / parts % groups;
-    const Span part = d.share_panels(group, parts, i % parts);
-    if (!part.empty()) task(group, grid[i / parts / groups], part);
+    const Span part = d.share_panels(group, parts, i % parts),
+               regions = share(grid.count(), ranges, i / parts / groups);
+    for (Index r = regions.begin; r < regions.end && !part.empty(); ++r) {
+      task(group, grid[r], r + 1 < regions.end ? grid[r + 1] : Region{}, part);
+    }
   });
 }
 

@@ -251,7 +251,7 @@ inline void convolve(const Problem& p, bool transposed) {
   };
   const Index panel_floats = checked_size({p.taps(), tap_stride});
   const SharedPanels shared(d, grid.count() > p.threads, panel_floats, pack);
-  for_each_task(d, grid, shared ? 0 : p.taps(), [&](Index group, const Region& region, Span panels) {
+  for_each_task(d, grid, shared ? 0 : p.taps(), [&](Index group, const Region& region, const Region&, Span panels) {
     const Phases phases(p.down, p.across, region.rect, transposed);
     const Index images = region.images.size();
     const Channels sources = d.sources(group).part({0, d.live_depth(group, 0)});

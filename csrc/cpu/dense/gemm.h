@@ -2,7 +2,7 @@
 // in registers; each step broadcasts one number for each row and multiplies it with one row of the panel.
 #pragma once
 
-#include "../core/geometry.h"
+#include "lookahead.h"
 
 namespace sdc {
 
@@ -70,12 +70,14 @@ struct Product {
   const Run* runs;
   Index run_count;
   bool accumulate;
+  Lookahead* ahead = nullptr;
 };
 
 template <bool Transposed, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_tiles(const Product& product, Span rows) {
   const Product p = product;
   for (Index first = rows.begin; first < rows.end; first += Rows) {
+    if (p.ahead) p.ahead->step();
     Tile<Rows, Vectors> tile;
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
       const float* a = p.a + run->a + (Transposed ? first : first * p.stride);

@@ -39,10 +39,12 @@ class Pass {
     const bool share = grid.count() > 2 * threads && weights_fit();
     if (!share) grid = tiling_.grid(d_.p.batch, std::max(kLeastTiles, kPrivateFloats / tile_floats));
     const SharedPanels weights = pack_weights(share);
-    for_each_task(d_, grid, share ? 0 : 1, [&](Index group, const Region& region, Span panels) {
+    for_each_task(d_, grid, share ? 0 : 1, [&](Index group, const Region& region, const Region& next, Span panels) {
       if (refused(region)) return;
       const Source source(*this, group, region, {0, d_.live_depth(group, 0)});
-      if (!refused(region)) write_results(source, panels, weights);
+      if (refused(region)) return;
+      write_results(source, panels, weights,
+                    [&](Lookahead& ahead) { expect_source(ahead, group, next, source.lanes); });
     });
   }
 
@@ -64,9 +66,18 @@ class Pass {
           for (Index r = regions.begin; r < regions.end; ++r) {
             if (together ? refused(grid[r]) : screen_.refuses_weight_gradient()) continue;
             const Source dy(*this, block.group, grid[r], block.steps & Span{0, d_.live_depth(block.group, 0)});
-            if (together && !refused(grid[r])) write_results(dy, block.panels, weights);
+            const Region next = r + 1 < regions.end ? grid[r + 1] : Region{};
+            const Channels first_panel = d_.channels(block.group).part(d_.panel_columns(block.panels.begin));
+            if (together && !refused(grid[r])) {
+              write_results(dy, block.panels, weights,
+                            [&](Lookahead& ahead) { expect_tiles(ahead, d_.p.x, grid[r], first_panel); });
+            }
             if (screen_.refuses_weight_gradient()) continue;
-            add_to_sums(dy, block, sums, panel_stride, r == regions.begin, r + 1 == regions.end ? to : nullptr);
+            add_to_sums(dy, block, sums, panel_stride, r == regions.begin, r + 1 == regions.end ? to : nullptr,
+                        [&](Lookahead& ahead) {
+                          expect_source(ahead, block.group, next, dy.lanes);
+                          if (!together) expect_tiles(ahead, d_.p.x, next, first_panel);
+                        });
           }
           for (Index i = 0; i < block.panels.size() * d_.p.taps(); ++i) {
             if (!(reaching >> i % d_.p.taps() & 1)) std::fill_n(to + i * block.tap_stride(), block.tap_stride(), 0.0f);
@@ -122,6 +133,19 @@ class Pass {
       if (!screen_.refuses(tiling_.sample(image))) return false;
     }
     return true;
+  }
+
+  void expect_source(Lookahead& ahead, Index group, const Region& region, Span lanes) const {
+    for (Index image = region.images.begin; image < region.images.end; ++image) {
+      ahead.add(tiling_.sheet(d_.source, image), tiling_.sources(tiling_.results(region.rect)),
+                d_.sources(group).part(lanes));
+    }
+  }
+
+  void expect_tiles(Lookahead& ahead, const View& view, const Region& region, Channels channels) const {
+    for (Index image = region.images.begin; image < region.images.end; ++image) {
+      ahead.add(tiling_.sheet(view, image), tiling_.results(region.rect), channels);
+    }
   }
 
   Index panel_floats() const { return checked_size({points_, spread(d_.depth * kPanel)}); }
@@ -203,13 +227,15 @@ class Pass {
   }
 
   // Writes one panel's sums for each point. Weights that are not shared are transformed here, a few steps at a time.
-  void multiply_panel(const Source& source, Index panel, const SharedPanels& shared, Transformed sums) const {
+  void multiply_panel(const Source& source, Index panel, const SharedPanels& shared, Transformed sums,
+                      Lookahead& ahead) const {
     const Index group = source.group, depth = d_.live_depth(group, 0);
     // Few tiles make little use of each weight, which should then stay in the nearest cache.
-    const Index piece = shared ? depth : std::min<Index>(run_, source.tiles.size() <= 16 ? 32 : 128);
+    const Index piece = shared ? depth : std::min<Index>(run_, source.tiles.size() <= 16 ? 64 : 128);
     const Index point_stride = spread((shared ? d_.depth : piece) * kPanel);
     const Scratch own({!shared, points_, point_stride});
     const float* weights = shared ? shared(group, panel) : +own;
+    ahead.pace(points_ * ceil_div(depth, shared ? run_ : piece) * (source.tiles.size() / kTileRows));
     for (Index first = 0; first == 0 || first < depth; first += std::max<Index>(piece, 1)) {
       if (!shared) transform_weights(group, panel, {first, std::min(first + piece, depth)}, own, point_stride);
       for_each_point(source.tiles, [&](Index point, int ring, Index rows) {
@@ -221,13 +247,15 @@ class Pass {
         for (Index step = first; step < end; step += run_) {
           const Run run{point * source.point_stride + step, point * point_stride + (step - first) * kPanel,
                         std::min(run_, end - step)};
-          multiply<false>({source.data, source.row_stride, weights, to, &run, 1, step > 0}, rows, columns);
+          multiply<false>({source.data, source.row_stride, weights, to, &run, 1, step > 0, &ahead}, rows, columns);
         }
       });
     }
   }
 
-  void write_results(const Source& source, Span panels, const SharedPanels& weights) const {
+  // Here and below, `expect` adds what the caller will touch next.
+  template <class Expect>
+  void write_results(const Source& source, Span panels, const SharedPanels& weights, Expect expect) const {
     const Index group = source.group;
     const auto [images, tiles] = source.tiles.region;
     const Rect rect = tiling_.results(tiles);
@@ -247,11 +275,17 @@ class Pass {
       const Rect results = rect & tiling_.sheet(d_.result, image).bounds();
       windows.push_back(find_empty_windows(group, image, source.peaks[image - images.begin], results));
     }
+    Lookahead ahead;
     for (Index i = 0; i < panels.size(); ++i) {
-      multiply_panel(source, panels.begin + i, weights, sums);
       const Span slots = d_.panel_columns(panels.begin + i);
       const Channels panel = d_.results(group).part(slots);
       const float* bias = biases + i * kPanel;
+      const bool last = i + 1 == panels.size();
+      ahead.clear();
+      if (as_it_lies || held == 1 || last)
+        expect_tiles(ahead, d_.result, source.tiles.region, as_it_lies || held == 1 ? panel : channels);
+      if (last) expect(ahead);
+      multiply_panel(source, panels.begin + i, weights, sums, ahead);
       for (Index image = images.begin; image < images.end; ++image) {
         const View sheet = tiling_.sheet(d_.result, image);
         const Maps all =
@@ -273,8 +307,9 @@ class Pass {
   // Adds a region to a block of the weight gradient, whose sums are [panel][point][filter][kPanel]. For each point,
   // sorted filters are the rows of the product, input channels its columns, and tiles are summed over. After the
   // last region the sums are transformed into `kernels`.
+  template <class Expect>
   void add_to_sums(const Source& dy, const GradientBlock& block, float* sums, Index panel_stride, bool first,
-                   float* kernels) const {
+                   float* kernels, Expect expect) const {
     if (dy.lanes.empty()) return;
     const Index group = dy.group, stride = block.tap_stride(), taps = d_.p.taps();
     const auto [images, tiles] = dy.tiles.region;
@@ -286,6 +321,7 @@ class Pass {
     for (Index image = images.begin; image < images.end; ++image) {
       peaks.emplace_back(rect & tiling_.sheet(d_.p.x, image).bounds());
     }
+    Lookahead ahead;
     for (Index i = 0; i < block.panels.size(); ++i, sums += panel_stride) {
       const Channels channels = d_.channels(group).part(d_.panel_columns(block.panels.begin + i));
       for (Index image = images.begin; image < images.end; ++image) {
@@ -298,12 +334,20 @@ class Pass {
                                         [&](Index b) SDC_LAMBDA { return lanes_within(channels.count, b); });
         transforms_.evaluate(dy.tiles, image, channels.blocks(), maps, {x, x_stride, kPanel});
       }
+      ahead.clear();
+      if (i + 1 == block.panels.size()) {
+        expect(ahead);
+      } else {
+        expect_tiles(ahead, d_.p.x, dy.tiles.region,
+                     d_.channels(group).part(d_.panel_columns(block.panels.begin + i + 1)));
+      }
+      ahead.pace(points_ * (dy.lanes.size() / kTileRows));
       for_each_point(dy.tiles, [&](Index point, int ring, Index count) {
         const Index rows = count ? (dy.lanes & Span{0, d_.live_depth(group, ring)}).size() : 0;
         float* to = sums + point * stride;
         if (first) std::fill(to + rows * kPanel, to + dy.lanes.size() * kPanel, 0.0f);
         const Run run{point * dy.point_stride, point * x_stride, count};
-        if (rows) multiply<true>({dy.data, dy.row_stride, x, to, &run, 1, !first}, rows, channels.count);
+        if (rows) multiply<true>({dy.data, dy.row_stride, x, to, &run, 1, !first, &ahead}, rows, channels.count);
       });
       if (!kernels) continue;
       transforms_.gather_kernels(dy.lanes.size(), channels.blocks(), sums, stride,
