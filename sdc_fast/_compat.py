@@ -34,10 +34,16 @@ in_func_transform = _find("_C._are_functorch_transforms_active")
 dispatch_modes = _find("_C._len_torch_dispatch_stack")
 in_jit_trace = _find("_C._is_tracing")
 any_autocast = _find("_C._is_any_autocast_enabled")
+_function_modes = _find("overrides._get_current_function_mode_stack")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
-_graph_task_id = _find("_C._current_graph_task_id")
 _find("autograd.forward_ad._current_level")
 _find("compiler._is_exporting_flag")
+
+# Where autograd stands. Each thread numbers the nodes that it makes, and a node's `_sequence_nr()` is its number.
+backward_pass_id = _find("_C._current_graph_task_id")
+running_node = _find("_C._current_autograd_node")
+next_node_number = _find("_C._autograd._get_sequence_nr")
+_forward_ad_enabled = _find("_C._is_fwd_grad_enabled")
 
 # What a tensor is.
 _tensor_guards = _find("_C._dynamo.guards.TensorGuards")
@@ -73,11 +79,35 @@ def in_forward_mode() -> bool:
 
 
 def in_backward_pass() -> bool:
-    return _graph_task_id() >= 0
+    return backward_pass_id() >= 0
 
 
 def under_saved_tensor_hooks() -> bool:
     return bool(_saved_tensor_hooks(True))
+
+
+def pack_hook() -> Any:
+    """Return the innermost hook that packs saved tensors, or None."""
+    hooks = _saved_tensor_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def in_autograd_function() -> bool:
+    """Say whether the ``forward`` of an `autograd.Function` is running, which switches forward mode off."""
+    return not (_forward_ad_enabled() or torch.is_inference_mode_enabled() or MISSING)
+
+
+def function_modes() -> list[Any]:
+    return _function_modes() or []
+
+
+def without_dispatch_modes() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy with one launch, if the tensors are alike and on one GPU."""
+    torch._foreach_copy_(targets, sources)
 
 
 def is_exporting() -> bool:
@@ -88,6 +118,21 @@ def is_exporting() -> bool:
 def activation_memory_budget() -> float:
     """Only the compiler loads this setting, so read it only while compiling."""
     return torch._functorch.config.activation_memory_budget
+
+
+def region_memory_budget() -> float | None:
+    """Return the budget of the region that the compiler is tracing, which overrides the general one."""
+    return torch.fx.traceback.get_current_meta().get("custom", {}).get("_region_activation_memory_budget")
+
+
+def recomputes_aggressively() -> bool:
+    """Only the compiler loads this setting, too."""
+    return torch._functorch.config.aggressive_recomputation
+
+
+def allowing_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """While compiling, call a function whose side effects a checkpoint would otherwise refuse."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
 
 
 def matcher(*tensors: Tensor) -> Callable[..., bool]:

@@ -20,7 +20,7 @@ def draw_levels(shape: Sequence[int], device: torch.device, generator: torch.Gen
             # Inductor would merge the seed of `torch.rand` with others and lose the mark, so an operator hides it.
             blank = torch.empty(shape, dtype=torch.float32, device=device)
             return checkpoint.checkpoint(lambda: torch.ops.sdc_fast.rand_like.default(blank), use_reentrant=False)
-        if budget < 1 or torch._functorch.config.aggressive_recomputation:
+        if budget < 1 or _compat.recomputes_aggressively():
             return checkpoint.checkpoint(
                 lambda: _uniform(shape, device, generator), use_reentrant=False, context_fn=_save_all
             )
@@ -31,12 +31,8 @@ def _memory_budget() -> float:
     """Return the share of its usual activations that the graph being compiled may keep."""
     from sdc_fast._core import while_compiling
 
-    budget = while_compiling.call(_region_budget)
+    budget = while_compiling.call(_compat.region_memory_budget)
     return _compat.activation_memory_budget() if budget is None else budget
-
-
-def _region_budget() -> float | None:
-    return torch.fx.traceback.get_current_meta().get("custom", {}).get("_region_activation_memory_budget")
 
 
 def _uniform(shape: Sequence[int], device: torch.device, generator: torch.Generator | None) -> Tensor:

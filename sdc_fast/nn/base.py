@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sdc_fast._core.arguments import settle
+
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -38,3 +40,12 @@ def pad_by_mode(layer: Any, input: Tensor) -> tuple[Tensor, Any]:
     if layer.padding_mode == "zeros":
         return input, layer.padding
     return F.pad(input, layer._reversed_padding_repeated_twice, layer.padding_mode), 0
+
+
+def settings_of(
+    rank: int, stride: Any, padding: Any, dilation: Any, groups: int, backend: str, tuning_rate: float | None = None
+) -> tuple[Any, ...]:
+    """Return a call's settings as `convolve` takes them. Layers read theirs at each call, since surgery edits them."""
+    if type(stride) is tuple and len(stride) == rank and type(padding) is not list and type(dilation) is not list:
+        return stride, padding, dilation, groups, backend, tuning_rate
+    return settle(rank, stride, padding, dilation, groups, backend, tuning_rate)

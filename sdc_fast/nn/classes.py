@@ -25,7 +25,7 @@ OPTIONS = ("rate", "current_rate", "per", "backend")
 
 def own_class(layer: nn.Module) -> type:
     """Return the class that a layer had before it was converted, accelerated or parametrized."""
-    current = parametrize.type_before_parametrizations(layer)
+    current: Any = parametrize.type_before_parametrizations(layer)
     if "_sdc_fast_recipe" in vars(current):
         return current._sdc_fast_recipe[0]
     return next((plain for plain, drawing in DRAWING.items() if current is drawing), current)
@@ -36,7 +36,7 @@ def class_for(layer: nn.Module, drawing: bool) -> type:
     current = parametrize.type_before_parametrizations(layer)
     if isinstance(layer, SDConvNd if drawing else FastConv):
         return current
-    own = own_class(layer)
+    own: Any = own_class(layer)
     if issubclass(own, FastConv):
         raise TypeError("it was wrapped after accelerate")
     members = (layer.__dict__, layer._parameters, layer._buffers, layer._modules)
@@ -64,7 +64,7 @@ def restore(layer: Any) -> None:
 def generated_class(own: Any, drawing: bool, taken: tuple[str, ...]) -> type:
     """Return a subclass of ``own`` whose call goes to this package, and which leaves the names in ``taken`` to it."""
     base = next(DRAWING[plain] for plain in CONVOLUTIONS if issubclass(own, plain)) if drawing else FastConv
-    members = {name: inspect.getattr_static(own, name, _LeftToTheLayer()) for name in taken}
+    members = {name: inspect.getattr_static(own, name, _LeftToTheLayer(name)) for name in taken}
     members |= {"_sdc_fast_recipe": (own, drawing, taken), "__doc__": own.__doc__, "__reduce_ex__": _reduce}
     members["__init__"] = _constructor(own, drawing)
     if not is_torchs_own(own.forward):
@@ -87,10 +87,11 @@ def blank_layer(*recipe: Any) -> nn.Module:
 class _LeftToTheLayer:
     """Hides an inherited property, so that the layer's own attribute, buffer or child of that name is found."""
 
+    def __init__(self, name: str) -> None:
+        self.name = name
+
     def __get__(self, layer: Any, owner: Any = None) -> Any:
-        if layer is None:
-            return self
-        raise AttributeError
+        return self if layer is None else nn.Module.__getattr__(layer, self.name)
 
 
 def _constructor(own: Any, drawing: bool) -> Any:

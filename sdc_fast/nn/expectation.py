@@ -69,8 +69,8 @@ def _of_custom_layer(layer: SDConvNd, input: Tensor, activation: Activation, met
     name, calls = label(layer, layer._sdc_fast.name), []
 
     def forward(replacement: Callable[..., Tensor]) -> Tensor:
-        with sampling(layer, False), Reroute(layer, replacement):
-            return layer.forward(input)
+        with sampling(layer, False):
+            return Reroute(layer, replacement).run(layer.forward, input)
 
     def record(mode: Reroute, plain: Callable[..., Tensor], *arguments: Any) -> Tensor:
         calls.append((arguments, plain(*arguments)))
@@ -130,9 +130,9 @@ def _of_convolution(
 
     mean = CONVOLUTIONS[rank - 1](input, weight, bias, *options)
     # Connections are drawn independently, so their variances add.
-    channels, sides = weight.shape[1] if state.per == "connection" else 1, [slice(None)] * rank
+    channels, samples = weight.shape[1] if state.per == "connection" else 1, [slice(None)] * (input.dim() - rank - 1)
     picks = (slice(first, None, channels) for first in range(channels))
-    parts = ((padded[(..., pick, *sides)], weight[:, pick]) for pick in picks)
+    parts = ((padded[(*samples, pick)], weight[:, pick]) for pick in picks)
     variances = (_variance(chances, list(_outputs_by_radius(x, w, None, drops, settings))) for x, w in parts)
     return _gaussian_mean(activation, mean, sum(variances, next(variances)))
 

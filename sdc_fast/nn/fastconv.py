@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from sdc_fast._core.arguments import settle
+from sdc_fast._compat import is_exporting
 from sdc_fast._core.call import convolve
 from sdc_fast._core.draw import draw_levels
 from sdc_fast._core.levels import RingTable, level_shape
 from sdc_fast.backends import check_name
 from sdc_fast.nn import recompute
-from sdc_fast.nn.base import is_torchs_own, pad_by_mode
+from sdc_fast.nn.base import is_torchs_own, pad_by_mode, settings_of
 from sdc_fast.nn.reroute import Reroute, active_mode, unwatch_children, watch_children
 from sdc_fast.nn.state import State, state_of
 
@@ -133,14 +133,14 @@ def run_rerouted(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwarg
         finally:
             mode.region = outer
     draws = state.would_draw(layer.training)
-    if not (draws or state.accelerated or (state.draws and not compiling and recompute.is_involved())):
+    accelerated = state.accelerated and not (is_exporting() or torch.jit.is_tracing())
+    if not (draws or accelerated or (state.draws and not is_exporting() and recompute.is_involved_in_any_mode())):
         return forward(*args, **kwargs)
-    if not compiling:
+    if layer._modules and not compiling:  # Children may have been added since.
         watch_children(layer)
     mode = Reroute(layer, _own_convolution)
     mode.region = region
-    with mode:
-        output = forward(*args, **kwargs)
+    output = mode.run(forward, *args, **kwargs)
     if draws and not mode.calls:
         _warn_of_no_draw(layer)
     return output
@@ -162,15 +162,13 @@ def _convolve(
     dilation: Any,
     groups: int,
 ) -> Tensor:
-    """Draw with ``rings``, or not at all, and convolve. Settings are read at each call, since surgery edits them."""
+    """Draw with ``rings``, or not at all, and convolve."""
     levels = tuning_rate = None
     if rings is not None:
         batch = input.shape[0] if state.per == "sample" and input.dim() == rank + 2 else 1
         levels = draw_levels(level_shape(state.per, batch, weight.shape), weight.device)
         tuning_rate = state.tuning_rate if weight.is_cuda else None
-    settings = (stride, padding, dilation, groups, state.backend, tuning_rate)
-    if type(stride) is not tuple or len(stride) != rank or type(padding) is list or type(dilation) is list:
-        settings = settle(rank, *settings)
+    settings = settings_of(rank, stride, padding, dilation, groups, state.backend, tuning_rate)
     return convolve(input, weight, bias, levels, rings, settings)
 
 

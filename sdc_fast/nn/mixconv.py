@@ -14,7 +14,7 @@ from sdc_fast._core.levels import radius_table
 from sdc_fast._core.watchers import is_traced
 from sdc_fast.backends import check_name
 from sdc_fast.nn import side_by_side
-from sdc_fast.nn.base import any_parameter, become_fx_leaf
+from sdc_fast.nn.base import any_parameter, become_fx_leaf, settings_of
 from sdc_fast.nn.side_by_side import same_padding
 from sdc_fast.rings import tap_rings
 
@@ -174,10 +174,8 @@ class MixConv2d(nn.Module):
             if not is_traced():
                 self._follow_weight(weight.device)
         rings = radius_table(largest // 2, weight.dtype, weight.device)
-        stride, dilation = sizes("stride", self.stride, 2), sizes("dilation", self.dilation, 2)
-        return convolve(
-            input, weight, self.bias, levels, rings, (stride, padding, dilation, self.channels, self.backend)
-        )
+        settings = settings_of(2, self.stride, padding, self.dilation, self.channels, self.backend)
+        return convolve(input, weight, self.bias, levels, rings, settings)
 
     def _kernels(self) -> list[Tensor]:
         """Return the live taps of each size's filters, as views of the weight."""

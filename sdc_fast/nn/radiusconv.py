@@ -6,15 +6,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
-from sdc_fast import functional
-from sdc_fast._compat import in_jit_trace, is_exporting
+from sdc_fast._compat import is_exporting, without_dispatch_modes
+from sdc_fast._core.call import convolve
 from sdc_fast._core.checks import integer
+from sdc_fast._core.levels import radius_table
 from sdc_fast._core.problem import Sizes
-from sdc_fast._core.watchers import is_traced
 from sdc_fast.backends import check_name
-from sdc_fast.nn.base import any_parameter, become_fx_leaf, pad_by_mode
+from sdc_fast.nn.base import any_parameter, become_fx_leaf, pad_by_mode, settings_of
 from sdc_fast.nn.windows import convolve_window, with_even_padding
 from sdc_fast.rings import live_window, outer_ring
 
@@ -39,6 +38,7 @@ class RadiusConv2d(nn.Conv2d):
     """
 
     radius: Tensor
+    _kept: Any = None
 
     def __init__(
         self,
@@ -70,17 +70,18 @@ class RadiusConv2d(nn.Conv2d):
             radius = self._checked(value)
             super().__setattr__(name, radius.to(any_parameter(self).device) if not radius.is_meta else radius)
             self._keep(radius)
-            self._keep(self.radius)
-        else:
-            super().__setattr__(name, check_name(value) if name == "backend" else value)
+            return
+        if name == "backend":
+            check_name(value)
+        super().__setattr__(name, value)
 
-    def _checked(self, radius: Radii) -> Tensor:
+    def _checked(self, radius: Any) -> Tensor:
         if radius is None:
             radius = outer_ring(self.kernel_size)
         with torch.inference_mode(False):  # An inference tensor could not be edited later.
             if isinstance(radius, Tensor):
                 tensor = radius.clone()
-            elif isinstance(radius, Sequence) or hasattr(radius, "__array__"):
+            elif isinstance(radius, (list, tuple, range)) or hasattr(radius, "__array__"):
                 tensor = torch.tensor(radius, device="cpu")
             else:
                 tensor = torch.tensor(integer("radius", radius), device="cpu")
@@ -92,38 +93,42 @@ class RadiusConv2d(nn.Conv2d):
 
     def _keep(self, radius: Tensor) -> None:
         """Hold on to the buffer while it has values. Export and the meta device put one without any in its place."""
-        if not radius.is_meta and not is_traced():
-            self.__dict__["_last_radius"] = _Kept(radius)
+        if not torch.compiler.is_dynamo_compiling() and type(radius) is Tensor and not radius.is_meta:
+            self._kept = _Kept(radius)
 
-    def _refill(self) -> None:
+    def _refill(self, kept: Any) -> None:
         """Give a buffer that has come back from the meta device the radii that it had."""
-        if "_last_radius" in self.__dict__ and not any_parameter(self).is_meta:
-            self.radius = self._last_radius.tensor  # type: ignore[union-attr, assignment]
+        if kept is not None and not any_parameter(self).is_meta:
+            self.radius = kept.tensor
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        was_meta = self.radius.is_meta
-        super()._apply(*args, **kwargs)
-        if was_meta:
-            self._refill()
         self._keep(self.radius)
+        kept = self._kept if self.radius.is_meta else None
+        super()._apply(*args, **kwargs)
+        self._refill(kept)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         if self.radius.is_meta:  # With assign=True, from a checkpoint that has no radii.
-            self._refill()
+            self._refill(self._kept)
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._save_to_state_dict(*args, **kwargs)
-        self._keep(self.radius)  # Loaders swap buffers unseen, and export reads the state dict before it traces.
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        self._keep(self.radius)  # Loaders swap buffers unseen, and export lists the modules before it traces.
+        return super().named_modules(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
         weight, radius = self.weight, self.radius
         input, padding = pad_by_mode(self, input)
         options = (self.stride, padding, self.dilation, self.groups)
-        if is_exporting() or in_jit_trace():
+        if is_exporting() or torch.jit.is_tracing():
             return _radius_by_radius(input, weight, self.bias, self._values(), self.kernel_size, options)
-        return functional.conv2d(input, weight, radius, self.bias, *options, backend=self.backend)
+        filters, _, height, width = weight.shape
+        if radius.shape != (filters,):
+            raise RuntimeError(f"radius must have shape ({filters},), one for each filter, got {tuple(radius.shape)}")
+        levels = radius.to(weight.device, torch.float32, copy=True).view(filters, 1, 1, 1)
+        rings = radius_table((max(height, width) - 1) // 2, weight.dtype, weight.device)
+        return convolve(input, weight, self.bias, levels, rings, settings_of(2, *options, self.backend))
 
     def _values(self) -> tuple[int, ...]:
         """Read the radii while they are being traced. They become constants of the graph."""
@@ -131,7 +136,7 @@ class RadiusConv2d(nn.Conv2d):
             from sdc_fast._core import while_compiling
 
             return while_compiling.call(_read, self.radius)
-        return _read(self._last_radius.tensor if is_exporting() else self.radius)  # type: ignore[union-attr, arg-type]
+        return _read(self._kept.tensor if is_exporting() else self.radius)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + f", backend={self.backend!r}" * (self.backend != "auto")

@@ -3,24 +3,27 @@
 Between a forward pass and its recomputation the scheduler may step, or a `sampling` block may end. A checkpoint tells a
 layer nothing of which call it repeats, but it does restore the random generator, so the generator's state names the
 call. Calls that found the generator in one state are told apart by their place in autograd's order of nodes.
+
+A compiled graph inside an eager checkpoint cannot go back to an earlier setting, so there a change is an error.
 """
 
 import ctypes
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 
-from sdc_fast._compat import in_backward_pass
-
-current_node = torch._C._current_autograd_node
-next_node_number = torch._C._autograd._get_sequence_nr
-forward_ad_enabled = torch._C._is_fwd_grad_enabled
-saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-backward_pass_id = torch._C._current_graph_task_id
+from sdc_fast._compat import (
+    backward_pass_id,
+    in_autograd_function,
+    in_backward_pass,
+    next_node_number,
+    pack_hook,
+    running_node,
+)
 
 # How many generator states a layer remembers: those that await their recomputation, and those that have had it and
 # may belong to a retained graph. Then how many calls it remembers for one state.
@@ -28,15 +31,22 @@ MAX_PENDING, MAX_REPEATED, MAX_TIES = 8192, 64, 256
 
 
 def region() -> tuple[bool, Any]:
-    """Return what may repeat the running code: whether it is in an `autograd.Function`, and its saved-tensor hook."""
-    # A reentrant checkpoint is such a function, and forward-mode differentiation is off inside one.
-    hooks = saved_tensor_hooks(False)
-    return not (forward_ad_enabled() or torch.is_inference_mode_enabled()), hooks and hooks[0]
+    """Return what may repeat the running code: a reentrant checkpoint is a function, and the other kind has a hook."""
+    return in_autograd_function(), pack_hook()
 
 
 def is_involved() -> bool:
-    """Say whether a call that is made now may be repeated later, or may be the repetition."""
-    return region() != (False, None) or in_backward_pass()
+    """Say whether an eager call that is made now may be repeated later, or may be the repetition."""
+    return in_autograd_function() or pack_hook() is not None or in_backward_pass()
+
+
+def is_involved_in_any_mode() -> bool:
+    """`is_involved`, which a compiled graph asks once, as it is traced."""
+    if torch.compiler.is_dynamo_compiling():
+        from sdc_fast._core import while_compiling
+
+        return while_compiling.call(is_involved)
+    return is_involved()
 
 
 class Call:
@@ -53,16 +63,16 @@ class Call:
 
 
 class History:
-    """One layer's calls inside checkpoints, by the state of the generator."""
+    """One layer's calls inside checkpoints."""
 
     def __init__(self) -> None:
         self._pending: OrderedDict[Hashable, list[Call]] = OrderedDict()
         self._repeated: OrderedDict[Hashable, list[Call]] = OrderedDict()
-        self._last_rate: float | None = None
-        self._is_empty = True
+        self._latest: Call | None = None
+        self._compiled: deque[Call] = deque(maxlen=MAX_TIES)
 
     def settle(self, rate: float | None, device: torch.device, name: str) -> float | None:
-        """Return the rate for a call that would have ``rate`` if it were new, and remember it if it is."""
+        """Return the rate for an eager call that would have ``rate`` if it were new, and remember it if it is."""
         if device.type == "meta":
             return rate
         key = _generator_state(device)
@@ -73,21 +83,33 @@ class History:
         calls = self._pending.pop(key, None) or self._repeated.get(key)
         if calls:
             self._repeated[key] = calls
-            rate = _repeated_rate(calls, name)
-        elif not self._is_empty and (rate or self._last_rate):
+            first = calls[0] if len({call.rate for call in calls}) == 1 else _being_repeated(calls)
+            if first is None:
+                raise _changed(name)
+            rate = first.rate
+        elif self._latest is not None and (rate or self._latest.rate):
             raise RuntimeError(
                 f"a checkpoint is recomputing {name or 'a layer'} with other random numbers than in the forward pass, "
                 "which would give wrong gradients; leave preserve_rng_state on"
             )
-        if region()[0]:  # A reentrant checkpoint inside the one that is being recomputed.
+        if in_autograd_function():  # A reentrant checkpoint inside the one that is being recomputed.
             self._remember(key, Call(rate))
         return rate
 
+    def check_compiled(self, rate: float | None, name: str) -> None:
+        """Remember a call in a compiled graph, or raise if it repeats one that had another rate."""
+        if in_backward_pass():
+            first = _being_repeated(self._compiled)
+            if first is not None and first.rate != rate:
+                raise _changed(name)
+        elif is_involved():
+            call = Call(rate)
+            call.number -= call.checkpoint is not None  # The graph's own node has been made already.
+            self._compiled.append(call)
+
     def _remember(self, key: Hashable, call: Call) -> None:
         calls = self._pending.pop(key, None) or self._repeated.pop(key, [])
-        del calls[:-MAX_TIES]
-        self._pending[key] = [*calls, call]
-        self._last_rate, self._is_empty = call.rate, False
+        self._pending[key], self._latest = [*calls[-MAX_TIES:], call], call
         _trim(self._pending, MAX_PENDING)
 
 
@@ -105,25 +127,28 @@ def _trim(calls: OrderedDict[Hashable, list[Call]], limit: int) -> None:
         calls.popitem(last=False)
 
 
-def _repeated_rate(calls: list[Call], name: str) -> float | None:
-    """Of the calls that found the generator in one state, pick the one that the running backward node repeats."""
-    if len({call.rate for call in calls}) == 1:
-        return calls[0].rate
-    node = current_node()
-    if node is not None and len({call.thread for call in calls}) == 1:  # Each thread numbers its own nodes.
-        number = node._sequence_nr()
-        if _is_checkpoints(region()[1]):
-            # The node that needs the recomputation was made inside the checkpoint, after the call.
-            before = [call.checkpoint for call in calls if call.checkpoint is not None and call.number <= number]
-            candidates = [call for call in calls if before and call.checkpoint is before[-1]]
-        else:
-            # A reentrant checkpoint's node was made just before its calls.
-            candidates = [call for call in calls if call.in_function and call.number > number]
-        for call in candidates:
-            if call.repeated_by != (backward_pass_id(), number):
-                call.repeated_by = (backward_pass_id(), number)
-                return call.rate
-    raise RuntimeError(
-        f"a checkpoint is recomputing {name or 'a layer'}, whose rate or sampling mode has changed, and the call that "
-        "it repeats cannot be told from another; call backward before the change"
+def _being_repeated(calls: Iterable[Call]) -> Call | None:
+    """Return the next of these calls that the running backward node repeats, or None if that cannot be told."""
+    node = running_node()
+    if not node or len({call.thread for call in calls}) != 1:  # Each thread numbers its own nodes.
+        return None
+    number = node._sequence_nr()
+    if _is_checkpoints(pack_hook()):
+        # The node that needs the recomputation was made inside the checkpoint, after the call.
+        before = [call.checkpoint for call in calls if call.checkpoint is not None and call.number <= number]
+        candidates = [call for call in calls if before and call.checkpoint is before[-1]]
+    else:
+        # A reentrant checkpoint's node was made just before its calls.
+        candidates = [call for call in calls if call.in_function and call.number > number]
+    for call in candidates:
+        if call.repeated_by != (backward_pass_id(), number):
+            call.repeated_by = (backward_pass_id(), number)
+            return call
+    return None
+
+
+def _changed(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"the rate or the sampling mode of {name or 'a layer'} has changed since the forward pass that a checkpoint is "
+        "recomputing, and cannot be restored here; call backward before the change"
     )

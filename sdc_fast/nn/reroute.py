@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.overrides import _get_current_function_mode_stack as function_modes
 
+from sdc_fast._compat import allowing_side_effects, function_modes
 from sdc_fast.backends.masked import CONVOLUTIONS
 
 # Takes the mode, torch's function, and that function's seven arguments.
@@ -28,6 +28,17 @@ class Reroute(TorchFunctionMode):
         self.calls = 0
         self.children_running = 0
         self.region: Any = None  # The `recompute.region` in which the layer's forward pass was entered.
+
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the layer's forward pass under this mode."""
+        if not torch.compiler.is_dynamo_compiling():
+            return self._run_entered(forward, args, kwargs)
+        # Inside a checkpoint the compiler takes entering a mode for a side effect, though it is undone at once.
+        return allowing_side_effects(self._run_entered, forward, args, kwargs)
+
+    def _run_entered(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self:
+            return forward(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -48,10 +59,10 @@ class Reroute(TorchFunctionMode):
             shape = layer.weight.shape
         if weight.shape != shape:
             return False
+        if not layer._modules or weight is layer._parameters.get("weight"):
+            return True
         # A child whose `forward` is called directly runs no hooks.
-        return weight is layer._parameters.get("weight") or not any(
-            weight is child._parameters.get("weight") for child in _descendants(layer)
-        )
+        return not any(weight is child._parameters.get("weight") for child in _descendants(layer))
 
 
 def active_mode(layer: nn.Module) -> Reroute | None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sdc_fast._core.arguments import resolve_padding, settle
 from sdc_fast._core.problem import Settings, Sizes
 from sdc_fast.nn.base import is_torchs_own
+from sdc_fast.nn.state import state_of
 
 
 def same_padding(input: Tensor, size: int, stride: list[int], dilation: list[int]) -> list[int]:
@@ -88,8 +89,8 @@ def _acts_as(conv: nn.Conv2d, settings: Settings, padding_for: Any) -> bool:
     for side in range(smallest, smallest + max(settings.stride)):
         twin = copy.deepcopy(conv).eval()  # A layer may remember the padding of its first input.
         twin = (twin.to_empty(device="cpu") if conv.weight.is_meta else twin.cpu()).double()
-        if hasattr(twin, "_sdc_fast"):
-            twin._sdc_fast.backend = "auto"
+        if state := state_of(twin):
+            state.backend = "auto"  # A named one may refuse float64.
         x = torch.randn(1, conv.in_channels, side, side + 1, generator=generator, dtype=torch.float64, device="cpu")
         with torch.no_grad():
             for parameter in twin.parameters():

@@ -6,14 +6,16 @@ must see the new values, so each layer also has a table of its own, which on a G
 """
 
 import functools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sdc_fast._compat import is_exporting, never_compiled
+from sdc_fast._compat import copy_each, is_exporting, never_compiled
 from sdc_fast._core.levels import RingTable, rate_table
+from sdc_fast._core.problem import Per
 from sdc_fast._core.watchers import is_traced
 from sdc_fast.nn import recompute
 from sdc_fast.nn.base import any_parameter
@@ -25,7 +27,7 @@ PERS = ("filter", "sample", "connection")
 Kind = tuple[int, torch.dtype, torch.device]
 
 
-def check_per(per: str) -> str:
+def check_per(per: Any) -> Per:
     if per not in PERS:
         raise ValueError(f"per must be one of {PERS}, got {per!r}")
     return per
@@ -54,7 +56,8 @@ class State:
 
     def __init__(self, **stored: Any) -> None:
         self.draws = self.accelerated = False
-        self.rate, self.factor, self.per, self.backend = 0.0, 1.0, "filter", "auto"
+        self.rate, self.factor, self.backend = 0.0, 1.0, "auto"
+        self.per: Per = "filter"
         self.custom = False  # Whether the layer's class has a forward pass of its own.
         self.name = ""  # In the model, for messages.
         vars(self).update(stored)
@@ -63,8 +66,11 @@ class State:
         self.sampling: bool | None = None  # What the newest of them says. None follows the layer's mode.
         self.warned = False
         self.history = recompute.History()
+        self.token: Any = None  # Names this state inside a compiled graph, which other layers may share.
         self.kind: Any = None
         self.for_graphs: Any = None
+        self.settled: Any = None  # The same values, in a tensor that is never written to.
+        self.fixed_address = False
 
     def stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.STORED}
@@ -88,6 +94,7 @@ class State:
             self.settled = _table(self.current_rate, kind).values
             with torch.inference_mode(False):  # Inference tensors cannot be saved for backward.
                 self.for_graphs = RingTable(self.settled.clone(), volatile=True)
+                self.token, _BY_TOKEN[id(self)] = torch.tensor(id(self), device="cpu"), self
             self.kind, self.fixed_address = kind, _replays_graphs(kind[2])
 
     def would_draw(self, training: bool) -> bool:
@@ -99,7 +106,10 @@ class State:
             return None
         if not torch.compiler.is_compiling():
             return self._eager_rings(training if self.sampling is None else self.sampling, weight)
-        if not self.would_draw(training):
+        draws = self.would_draw(training)
+        if self.token is not None and not is_exporting() and recompute.is_involved_in_any_mode():
+            torch.ops.sdc_fast.check_recomputation.default(self.token, draws)
+        if not draws:
             return None
         kind = _kind_of(weight)
         # An exported program keeps the rate that it was made with.
@@ -108,19 +118,33 @@ class State:
     @never_compiled
     def _eager_rings(self, draws: bool, weight: Tensor) -> RingTable | None:
         rate = self.current_rate if draws else None
-        capturing = _is_capturing(weight)
-        if recompute.is_involved() and not capturing:
+        if recompute.is_involved() and not _is_capturing(weight):
             rate = self.history.settle(rate, weight.device, self.name)
         if rate is None:
             return None
         kind = _kind_of(weight)
-        if capturing and kind == self.kind:
+        if _is_capturing(weight) and kind == self.kind:
             return self.for_graphs
         if is_traced():
             return rate_table(rate, *kind)
         if kind != self.kind:  # Sharding and offloading swap or move a weight without the module's knowledge.
             self._move(kind)
         return _shared_table(rate, kind)
+
+
+_BY_TOKEN: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
+
+
+@never_compiled
+def _check_recomputation(token: Tensor, draws: bool) -> None:
+    state = _BY_TOKEN[int(token)]
+    state.history.check_compiled(state.current_rate if draws else None, state.name)
+
+
+torch.library.define("sdc_fast::check_recomputation", "(Tensor token, bool draws) -> ()")
+torch.library.impl("sdc_fast::check_recomputation", "default", _check_recomputation)
+torch.library.register_fake("sdc_fast::check_recomputation", lambda token, draws: None)
+torch.fx.node.has_side_effect(torch.ops.sdc_fast.check_recomputation.default)
 
 
 def state_of(layer: nn.Module) -> Any:
@@ -165,7 +189,7 @@ def set_factor(states: Iterable[State], factor: float) -> None:
             else:
                 table.values = values.data  # The compiler would specialise on which layers hold the same tensor.
         if targets:
-            torch._foreach_copy_(targets, sources)
+            copy_each(targets, sources)
 
 
 def _kind_of(weight: Tensor) -> Kind:

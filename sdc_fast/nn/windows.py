@@ -29,9 +29,10 @@ def convolve_window(
     taps = [slice(margin, margin + part, gap) for margin, part, gap in zip(margins, size, step, strict=True)]
     padding = [p - margin * d for p, margin, d in zip(settings.padding, margins, settings.dilation, strict=True)]
     if min(padding) < 0:
-        input = input[(..., *[slice(-amount, amount) if amount < 0 else slice(None) for amount in padding])]
+        inside = [slice(-amount, amount) if amount < 0 else slice(None) for amount in padding]
+        input = input[(*[slice(None)] * (input.dim() - len(inside)), *inside)]
     smaller = settings._replace(
         padding=tuple(max(amount, 0) for amount in padding),
         dilation=tuple(d * gap for d, gap in zip(settings.dilation, step, strict=True)),
     )
-    return convolve(input, weight[(..., *taps)], bias, None, None, smaller)
+    return convolve(input, weight[(slice(None), slice(None), *taps)], bias, None, None, smaller)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from timm.layers import Conv2dSame, ScaledStdConv2d
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -19,7 +20,7 @@ from sdc_fast._core.arguments import encode
 from sdc_fast._core.passes import Passes
 from sdc_fast.nn import state
 from tests import harness
-from tests.nn.models import assert_same, images, on_cpu_backends, oracle, small_model, step
+from tests.nn.models import Branched, Causal, Wrapped, assert_same, images, on_cpu_backends, oracle, small_model, step
 
 
 @pytest.fixture(autouse=True)
@@ -151,6 +152,23 @@ def test_recomputation_uses_the_same_radii(how, backend):
         assert_same(step(model, images(), forward=forward, before_backward=scheduler.step), wanted)
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_compiled_layer_inside_an_eager_checkpoint_is_right_or_refused(reentrant, compiler):
+    layer, x = sdc_fast.SDConv2d(3, 8, 3, rate=0.8, backend="cpu"), images()
+    scheduler = sdc_fast.RateScheduler(layer, lambda step: 1 / (step + 1))
+    forward = functools.partial(checkpoint, compiled(layer, compiler)[0], use_reentrant=reentrant)
+    for _ in range(3):
+        assert_same(step(layer, x, forward=forward), step(oracle(layer), x))
+        scheduler.step()
+    with pytest.raises(RuntimeError, match="call backward before the change"):
+        step(layer, x, forward=forward, before_backward=scheduler.step)
+    with sdc_fast.sampling(layer.eval()):
+        y = forward(x.requires_grad_())
+    with pytest.raises(RuntimeError, match="call backward before the change"):
+        y.sum().backward()
+
+
 def eager_inner_compile(graph, inputs, **options):
     """Run the graphs that Inductor has rewritten and partitioned, without building C++ for them."""
     return make_boxed_func(graph.forward)
@@ -239,6 +257,67 @@ def test_convert_modes_and_revert_reach_a_compiled_model():
         assert torch.equal(forward(x), wanted)
     assert torch.equal(forward.eval()(x), wanted)
     assert torch.equal(sdc_fast.revert(forward).train()(x), wanted)
+
+
+def custom_model():
+    torch.manual_seed(0)
+    patched = nn.Conv2d(8, 8, 3)
+    patched.forward = patched.forward
+    layers = [Conv2dSame(8, 8, 3, stride=2), ScaledStdConv2d(8, 8, 3), Wrapped(8, 8, 3), Branched(8, 8, 3), patched]
+    return nn.Sequential(
+        *layers, nn.Flatten(2), Causal(8, 8, 3), nn.Unflatten(2, (1, 2, -1)), nn.Conv3d(8, 8, 3, padding=1)
+    )
+
+
+@pytest.mark.parametrize(("drawing", "backend"), [(True, "cpu"), (False, "cpu"), (False, "auto")])
+def test_subclasses_patches_and_other_ranks_make_one_graph(drawing, backend):
+    model, x = sdc_fast.accelerate(custom_model(), backend=backend), images(2, 8, (12, 13))
+    if drawing:
+        scheduler = sdc_fast.RateScheduler(sdc_fast.convert(model, 0.5, exclude="*.side"), lambda step: step / 2)
+    forward, counter = compiled(model)
+    for _ in range(2):
+        assert_same(step(model, x, forward=forward), step(model if drawing else custom_model(), x))
+        if drawing:
+            scheduler.step()
+    assert counter.frame_count == 1
+    assert backend == "auto" or "aten.convolution" not in traced_operators(model.eval(), x)
+
+
+def test_a_subclass_inside_a_compiled_checkpoint():
+    layer, x = sdc_fast.convert(Branched(8, 8, 3), 0.5), images(2, 8)
+    forward, _ = compiled(lambda x: checkpoint(layer, x, use_reentrant=False))
+    assert_same(step(layer, x, forward=forward), step(layer, x))
+
+
+def test_a_compiled_subclass_that_makes_no_convolution_warns():
+    class Slim(nn.Conv2d):
+        def forward(self, x):
+            return nn.functional.conv2d(x, self.weight[:4])
+
+    with pytest.warns(UserWarning, match="draws nothing"):
+        compiled(sdc_fast.convert(Slim(8, 8, 3)), "eager")[0](images(2, 8))
+
+
+def test_a_compiled_subclass_keeps_its_own_rate():
+    class Atrous(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x) * self.rate * self.per
+
+    layer = Atrous(8, 8, 3)
+    layer.rate, layer.per = 2, nn.Buffer(torch.tensor(3.0))
+    sdc_fast.convert(layer, 0.5)
+    assert_same(step(layer, images(2, 8), forward=compiled(layer, "eager")[0]), step(layer, images(2, 8)))
+
+
+def test_every_backend_under_the_compiler(backend, device):
+    torch.manual_seed(0)
+    layer, x = sdc_fast.SDConv2d(4, 8, 3, padding=1, rate=0.8, backend=backend).to(device), images(3, 4, device=device)
+    scheduler = sdc_fast.RateScheduler(layer, lambda step: 1 / (step + 1))
+    forward, counter = compiled(layer, "inductor" if device.type == "cuda" else "aot_eager")
+    for _ in range(2):
+        wanted = step(oracle(layer), x)
+        assert_same(step(layer, x, forward=forward, before_backward=scheduler.step), wanted)
+    assert counter.frame_count == 1
 
 
 def test_a_second_derivative_through_the_operator():

@@ -1,14 +1,17 @@
 """Graphs that leave Python: they must hold standard convolutions only."""
 
+import copy
+
 import onnxruntime
 import pytest
 import torch
+from timm.layers import Conv2dSame, StdConv2d
 from torch import nn
 from torchvision.models import resnet18
 from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
 import sdc_fast
-from tests.nn.models import assert_same, images, on_cpu_backends, oracle, small_model, step
+from tests.nn.models import Branched, assert_same, images, on_cpu_backends, oracle, small_model, step
 
 DYNAMIC_BATCH = ({0: torch.export.Dim("batch")},)
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
@@ -16,6 +19,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 
 def deployed(backend="cpu"):
     return nn.Sequential(small_model(backend), sdc_fast.MixConv2d(4, (3, 1, 5), stride=2, backend=backend)).eval()
+
+
+def accelerated():
+    """Return a model with plain layers and subclasses, and its accelerated copy."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), StdConv2d(8, 8, 3), Branched(8, 8, 3)).eval()
+    return plain, sdc_fast.accelerate(copy.deepcopy(plain))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -79,3 +89,39 @@ def test_fx_node_names_are_unchanged():
         model = resnet18()
     names = get_graph_node_names(model)
     assert get_graph_node_names(sdc_fast.convert(model)) == names
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_accelerated_model_exports_as_the_plain_one(strict):
+    programs = [torch.export.export(m, (images(),), dynamic_shapes=DYNAMIC_BATCH, strict=strict) for m in accelerated()]
+    plain, ours = ([node.target for node in program.graph.nodes if node.op == "call_function"] for program in programs)
+    assert ours == plain
+    assert torch.equal(programs[0].module()(images(3)), programs[1].module()(images(3)))
+
+
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, lambda m: torch.jit.trace(m, images())], ids=["fx", "jit"])
+def test_an_accelerated_model_is_traced_as_the_plain_one(trace):
+    for part in (slice(None), 0):
+        plain, ours = (trace(model[part]) for model in accelerated())
+        assert ours.code.count("conv") == plain.code.count("conv")
+        assert_same([ours(images(3))], [plain(images(3))])
+
+
+def test_an_accelerated_model_is_scripted():
+    plain = nn.Sequential(nn.Conv2d(3, 8, 3), StdConv2d(8, 8, 3), Conv2dSame(8, 8, 3, stride=2))
+    scripted = torch.jit.script(sdc_fast.accelerate(copy.deepcopy(plain)))
+    assert torch.equal(scripted(images()), plain(images()))
+
+
+@pytest.mark.parametrize("options", [{"padding": "same", "stride": 2}, {"padding": 1, "dilation": (2, 1)}], ids=str)
+def test_a_mixed_layer_with_any_padding_is_exported_and_scripted(options):
+    layer, x = sdc_fast.MixConv2d(4, (3, 5), **options), images(2, 4, (10, 9))
+    for deployed in (torch.export.export(layer, (x,)).module(), torch.jit.script(layer), torch.jit.trace(layer, x)):
+        assert_same([deployed(x)], [layer(x)])
+
+
+def test_a_converted_subclass_stays_whole_in_an_fx_graph():
+    model = sdc_fast.convert(nn.Sequential(StdConv2d(8, 8, 3)), 0.5)
+    graph, x = torch.fx.symbolic_trace(model.eval()), images(2, 8)
+    assert torch.equal(graph(x), model(x))
+    assert_same(step(graph.train(), x), step(model.train(), x), 0)

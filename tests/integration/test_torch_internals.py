@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from sdc_fast import _compat
@@ -52,6 +53,12 @@ PROBES = {
     "saved-tensor hooks": (
         lambda x: _compat.under_saved_tensor_hooks(),
         within(torch.autograd.graph.save_on_cpu),
+    ),
+    "pack hook": (lambda x: _compat.pack_hook() is not None, within(torch.autograd.graph.save_on_cpu)),
+    "function mode": (lambda x: bool(_compat.function_modes()), within(lambda: torch.device("cpu"))),
+    "autograd function": (
+        lambda x: _compat.in_autograd_function(),
+        lambda function: checkpoint(function, X.clone().requires_grad_(), use_reentrant=True),
     ),
     "autocast": (lambda x: _compat.any_autocast(), within(lambda: torch.autocast("cpu"))),
 }
@@ -164,6 +171,34 @@ def test_a_frame_strategy_keeps_the_compiler_out_of_callees():
 
 def test_the_memory_budget_is_one_by_default():
     assert _compat.activation_memory_budget() == 1
+    assert _compat.region_memory_budget() is None and not _compat.recomputes_aggressively()
+
+
+def test_no_grad_and_inference_mode_are_not_taken_for_an_autograd_function():
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            assert not _compat.in_autograd_function()
+
+
+def test_nodes_are_numbered_in_order_and_the_running_one_is_known():
+    number, seen = _compat.next_node_number(), []
+    y = X.clone().requires_grad_().sum()
+    y.grad_fn.register_prehook(lambda gradients: seen.append(_compat.running_node()._sequence_nr()))
+    y.backward()
+    assert seen == [number] and _compat.next_node_number() == number + 1
+
+
+def test_a_checkpoints_hooks_name_its_module_in_both_passes():
+    seen, x = [], X.clone().requires_grad_()
+    checkpoint(
+        lambda x: seen.append(_compat.pack_hook().__module__) or x.sin(), x, use_reentrant=False
+    ).sum().backward()
+    assert seen == ["torch.utils.checkpoint"] * 2
+
+
+def test_dispatch_modes_can_be_left_for_a_while():
+    with FlopCounterMode(display=False), _compat.without_dispatch_modes():
+        assert _compat.dispatch_modes() == 0
 
 
 def test_conv2d_pads_and_convolves_through_these_names():

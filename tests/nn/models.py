@@ -1,6 +1,7 @@
 """A small model, and an oracle for models that is built on the reference alone."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -98,3 +99,54 @@ def step(model, x, seed=0, *, forward=None, before_backward=lambda: None):
 def assert_same(actual, wanted, tolerance=harness.TOLERANCES[torch.float32]):
     for index, (found, value) in enumerate(zip(actual, wanted, strict=True)):
         harness.assert_close(found, value, tolerance, f"result {index}")
+
+
+class Wrapped(nn.Conv2d):
+    """Pads one axis in a circle, as for a panorama."""
+
+    def _conv_forward(self, x, weight, bias):
+        return nn.functional.conv2d(nn.functional.pad(x, (1, 1, 0, 0), "circular"), weight, bias, 1, (1, 0))
+
+
+class Causal(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x, (self.kernel_size[0] - 1, 0))).tanh()
+
+
+class Branched(nn.Conv2d):
+    """Has a child whose weight has the same shape, and is a new tensor at each call."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.side = Scaled(*args)
+
+    def forward(self, x):
+        return super().forward(x) + self.side(x)
+
+
+class Scaled(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, 2 * self.weight, self.bias)
+
+
+def with_drawing_convolution(layer, rate):
+    """Return a plain layer's forward pass, with the first convolution by its weight's shape left to the reference."""
+    rank = layer.weight.dim() - 2
+
+    def forward(x):
+        plain, drawn = getattr(torch, f"conv{rank}d"), []
+
+        def convolve(input, weight, bias=None, *options, **keywords):
+            if drawn or weight.shape != layer.weight.shape:
+                return plain(input, weight, bias, *options, **keywords)
+            drawn.append(sdc_fast.sample_radius(len(weight), weight.shape[2:], rate, device=weight.device))
+            scale = ring_scale(rate, weight.shape[2:]).to(weight.device)
+            return REFERENCES[rank](input, weight, drawn[0], bias, *options, **keywords, ring_scale=scale)
+
+        with (
+            mock.patch.object(torch, f"conv{rank}d", convolve),
+            mock.patch.object(nn.functional, f"conv{rank}d", convolve),
+        ):
+            return layer(x)
+
+    return forward

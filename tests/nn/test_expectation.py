@@ -3,11 +3,21 @@ import math
 
 import pytest
 import torch
+from timm.layers import Conv2dSame, StdConv2d
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from sdc_fast import RateScheduler, SDConv2d, expected_activation
-from tests.nn.models import assert_same, convolve_with_radius, images, step
+from sdc_fast import RateScheduler, SDConv2d, convert, expected_activation
+from tests.nn.models import (
+    LAYERS,
+    Causal,
+    Wrapped,
+    assert_same,
+    convolve_with_radius,
+    draws_random_numbers,
+    images,
+    step,
+)
 
 OPTIONS = [
     {"kernel_size": 3, "padding": 1},
@@ -72,6 +82,54 @@ def test_agrees_with_sampling_where_plain_evaluation_does_not(per, method):
         mean, noise = draws.mean(0), 4 * draws.std(0).max() / math.sqrt(len(draws))
         assert (expected_activation(layer, x, torch.relu, method=method) - mean).abs().max() < noise
         assert (layer.eval()(x).relu() - mean).abs().max() > noise
+
+
+@pytest.mark.parametrize(("per", "method"), [("filter", "exact"), ("connection", "moments")])
+@pytest.mark.parametrize("kernel_size", [(6,), (3, 3, 3), (5, 2, 3)])
+def test_other_ranks(kernel_size, per, method):
+    torch.manual_seed(0)
+    layer = LAYERS[len(kernel_size)](4, 4, kernel_size, padding=1, groups=2, rate=0.4, per=per).double()
+    x, activation = (
+        images(2, 4, (5, 4, 6)[-len(kernel_size) :]).double(),
+        torch.relu if method == "exact" else torch.square,
+    )
+    found = expected_activation(layer, x, activation, method=method)
+    assert_same([found], [enumerate_mean(layer, x, activation)], 1e-12 if method == "exact" else 2e-5)
+
+
+class Clamped(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).clamp_(max=0.5)
+
+
+@pytest.mark.parametrize("kind", [Conv2dSame, StdConv2d, Wrapped, Causal, Clamped])
+def test_a_subclass_counts_with_what_it_does_before_and_after_its_convolution(kind, monkeypatch):
+    torch.manual_seed(0)
+    layer = convert(kind(4, 4, 3).double(), 0.4, include="")
+    x = images(2, 4, (7, 6)[: len(layer.kernel_size)]).double()
+
+    def enumerated(x):
+        """Fix the draw at a level within each radius's share of the unit interval."""
+        total = 0
+        for level, chance in ((0.1, 0.2), (0.3, 0.2), (0.7, 0.6)):
+            monkeypatch.setattr(
+                torch, "rand", lambda shape, level=level, **options: torch.full(shape, level, **options)
+            )
+            total = total + chance * layer(x).sin()
+        return total
+
+    assert not draws_random_numbers(expected_activation, layer, x, torch.sin)
+    found = step(layer, x, forward=lambda x: expected_activation(layer, x, torch.sin))
+    assert_same(found, step(layer, x, forward=enumerated), 1e-12)
+
+
+def test_a_subclass_that_mixes_its_filters_is_refused():
+    class Mixing(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).softmax(1)
+
+    with pytest.raises(ValueError, match="mixes"):
+        expected_activation(convert(Mixing(8, 8, 3)), images(2, 8), torch.relu)
 
 
 def test_exact_has_the_arithmetic_of_one_convolution():

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import pickle
@@ -65,6 +66,27 @@ def test_layers_may_be_converted_and_reverted_between_steps():
     assert vars(model[0]).keys() == vars(plain_model()[0]).keys()
 
 
+def test_a_list_of_models_and_a_step_by_number():
+    model = small_model()
+    ema = copy.deepcopy(model)
+    scheduler = RateScheduler([model, ema], schedules.linear(10))
+    for t, rate in ((4, 0.2), (None, 0.25), (torch.tensor(2), 0.1), (0, 0)):
+        scheduler.step(t)
+        assert model[2].current_rate == ema[4].current_rate == rate
+    assert json.dumps(scheduler.state_dict()) == '{"version": 1, "step": 0}'
+
+
+@pytest.mark.parametrize(("t", "error"), [(-1, ValueError), (0.5, TypeError)])
+def test_a_bad_step_is_named(t, error):
+    with pytest.raises(error, match=r"^t must"):
+        RateScheduler(small_model(), schedules.linear(10)).step(t)
+
+
+def test_layers_at_one_rate_share_a_table_that_is_made_once():
+    first, second = SDConv2d(4, 4, 3, rate=0.3), SDConv2d(8, 8, 3, rate=0.3)
+    assert first._sdc_fast.rings(True, first.weight) is second._sdc_fast.rings(True, second.weight)
+
+
 def test_state_is_plain_data_that_later_releases_must_read():
     model = small_model()
     scheduler = RateScheduler(model, schedules.linear(10))
@@ -98,6 +120,8 @@ def test_bad_arguments_are_named():
         RateScheduler(plain_model(), schedules.linear(4))
     with pytest.raises(TypeError, match="schedule"):
         RateScheduler(small_model(), "linear")
+    with pytest.raises(TypeError, match="model"):
+        RateScheduler(small_model().parameters(), schedules.linear(4))
     with pytest.raises(TypeError, match="model"):
         RateScheduler(torch.optim.SGD(small_model().parameters()), schedules.linear(4))
 
