@@ -1,213 +1,127 @@
-// Depthwise layers, and grouped ones whose groups are too narrow to fill a panel.
+// Depthwise layers, and grouped ones whose groups are too narrow to fill a panel, as direct sums.
 //
 // Groups fill the lanes, sorted by radius where that pays, and each block of them slides its own largest window. A
-// task takes a chunk of blocks over a range of regions. Channels-last float32 maps are used where they lie; others
-// are staged region by region. The backward pass makes all its gradients from one read of the output gradient.
+// task reads the kernels of a chunk of blocks and takes them over a range of regions. Channels-last float32 maps are
+// used where they lie; others are staged region by region. The backward pass makes all its gradients from one read of
+// the output gradient.
 #pragma once
 
-#include "../core/problem.h"
+#include <optional>
+
+#include "patch.h"
+#include "schedule.h"
 #include "sliding.h"
 
 namespace sdc {
 
-class Depthwise {
+// One task: a chunk of groups over a range of regions.
+class SlidingTask {
  public:
-  explicit Depthwise(const Problem& problem)
+  SlidingTask(const Problem& problem, const Schedule& schedule, const Kernels& kernels, Span regions, bool with_weights)
       : p(problem),
-        taps_(p),
-        order_(sort_groups(p)),
-        blocks_(ceil_div(p.groups, kLanes)),
-        kernel_floats_(p.taps() * kLanes),
-        filter_floats_(checked_size({p.group_channels, kernel_floats_}) + kLanes),
-        block_floats_(checked_size({p.group_filters, filter_floats_})),
-        in_place_(p.group_channels * p.group_filters == 1 && usable_in_place(p.x, {0, kLanes, order_.filters()}) &&
-                  p.taps() <= most_taps_in_place(p.x)),
-        chunks_(cut_chunks()),
-        grid_(cut_regions()) {}
-
-  void forward() const {
-    const Scratch all_kernels({blocks_, block_floats_});
-    for_each_piece([&](Span blocks) { load_kernels(blocks, all_kernels + blocks.begin * block_floats_); });
-    for_each_task(splits(1), [&](Span blocks, Span regions, Index) {
-      float* kernels = all_kernels + blocks.begin * block_floats_;
-      const Scratch selected({p.per == Per::kSample, blocks.size(), block_floats_});
-      for (Index r = regions.begin; r < regions.end; ++r) {
-        const auto [images, rect] = grid_[r];
-        const Phase down = p.down.forward(rect.rows), across = p.across.forward(rect.cols);
-        const Operand x(*this, p.x, p.group_channels, blocks, {down.sources(), across.sources()});
-        const Operand y(*this, p.y, p.group_filters, blocks, rect);
-        for (Index image = images.begin; image < images.end; ++image) {
-          float* live = kernels_of_sample(image, blocks, kernels, selected);
-          x.load(image);
-          slide_filters<false>(image, blocks, down, across, x, y, live);
-          y.store(image);
-        }
-      }
-    });
+        schedule_(schedule),
+        k(kernels),
+        regions_(regions),
+        channels_(k.members(p.group_channels)),
+        filters_(k.members(p.group_filters)),
+        weights_({with_weights, k.floats()}),
+        selected_({with_weights && p.per == Per::kSample, k.floats()}) {
+    if (with_weights) k.load(weights_);
+    if (p.per != Per::kSample) find_windows(0);
   }
 
-  void backward() const {
-    const Index parts = splits(p.dw.data ? ceil_div(grid_.count(), kRegionsPerSum) : 1);
-    const Index part_floats = blocks_ * block_floats_;
-    const Scratch sums({p.dw.data != nullptr, parts, part_floats}), all_kernels({p.dx.data != nullptr, part_floats});
-    if (p.dx.data)
-      for_each_piece([&](Span blocks) { load_kernels(blocks, all_kernels + blocks.begin * block_floats_); });
-    for_each_task(parts, [&](Span blocks, Span regions, Index part) {
-      const Index floats = blocks.size() * block_floats_;
-      float* kernels = p.dx.data ? all_kernels + blocks.begin * block_floats_ : nullptr;
-      const Scratch selected({p.per == Per::kSample, floats}), recent({floats});
-      float* total = p.dw.data ? sums + part * part_floats + blocks.begin * block_floats_ : nullptr;
-      if (total) std::fill_n(total, floats, 0.0f), std::fill_n(+recent, floats, 0.0f);
-      for (Index r = regions.begin; r < regions.end; ++r) {
-        const auto [images, rect] = grid_[r];
-        const Phase down = p.down.forward(rect.rows), across = p.across.forward(rect.cols);
-        const Rect inputs{owned_inputs(p.down, rect.rows), owned_inputs(p.across, rect.cols)};
-        const Phases phases(p.down, p.across, p.dx.data ? inputs : Rect{}, true);
-        const Operand dy(*this, p.y, p.group_filters, blocks, rect | phases.sources);
-        const Operand x(*this, p.x, p.group_channels, blocks, total ? Rect{down.sources(), across.sources()} : Rect{});
-        const Operand dx(*this, p.dx, p.group_channels, blocks, p.dx.data ? inputs : Rect{});
-        for (Index image = images.begin; image < images.end; ++image) {
-          dy.load(image);
-          if (total) {
-            x.load(image);
-            slide_filters<true>(image, blocks, down, across, x, dy, recent);
-            if (p.per == Per::kSample) select_sample(image, blocks, recent, recent);
-            if (p.per == Per::kSample || image + 1 == images.end) move_sums(recent, total, floats);
-          }
-          if (p.dx.data) {
-            slide_channels(image, blocks, phases, dy, dx, kernels_of_sample(image, blocks, kernels, selected));
-            dx.store(image);
-          }
+  void forward() {
+    for (Index r = regions_.begin; r < regions_.end; ++r) {
+      const Piece piece = schedule_.region(r);
+      const Phase down = piece.down.forward(piece.outputs.rows), across = p.across.forward(piece.outputs.cols);
+      const Patch x = patch(piece.x, channels_, {down.sources(), across.sources()}),
+                  y = patch(piece.y, filters_, piece.outputs);
+      for (Index image = piece.images.begin; image < piece.images.end; ++image) {
+        if (p.per == Per::kSample) find_windows(image);
+        x.load(image);
+        prefetch(piece, r, image, x, y, nullptr);
+        slide_filters<false>(piece, image, down, across, x, y, weights_of(image));
+        y.store(image);
+      }
+    }
+    end_streams();
+  }
+
+  // The gradients of the kernels are written to `total`, unless that is null.
+  void backward(float* total) {
+    const Scratch recent({total != nullptr, k.floats()});
+    if (total) std::fill_n(total, k.floats(), 0.0f), std::fill_n(+recent, k.floats(), 0.0f);
+    for (Index r = regions_.begin; r < regions_.end; ++r) {
+      const Piece piece = schedule_.region(r);
+      if (piece.outputs.rows.empty()) continue;
+      const Phase down = piece.down.forward(piece.outputs.rows), across = p.across.forward(piece.outputs.cols);
+      const Rect inputs = p.dx.data ? owned_inputs(piece) : Rect{};
+      const Phases phases(piece.down, p.across, inputs, true);
+      const Patch dy = patch(piece.y, filters_, piece.outputs | phases.sources);
+      const Patch x = patch(piece.x, channels_, total ? Rect{down.sources(), across.sources()} : Rect{});
+      const Patch dx = patch(piece.dx, channels_, inputs);
+      for (Index image = piece.images.begin; image < piece.images.end; ++image) {
+        if (p.per == Per::kSample) find_windows(image);
+        dy.load(image);
+        if (total) x.load(image);
+        prefetch(piece, r, image, x, dy, &dx);
+        if (total) {
+          slide_filters<true>(piece, image, down, across, x, dy, recent);
+          if (p.per == Per::kSample) k.select_sample(image, recent, recent);
+          if (p.per == Per::kSample || image + 1 == piece.images.end) move_sums(recent, total, k.floats());
+        }
+        if (p.dx.data) {
+          slide_channels(piece, image, phases, dy, dx);
+          dx.store(image);
         }
       }
-    });
-    if (!p.dw.data) return;
-    for_each_piece([&](Span blocks) {
-      float* total = sums + blocks.begin * block_floats_;
-      sum_parts(total, blocks.size() * block_floats_, parts, part_floats);
-      store_gradients(blocks, total);
-    });
+    }
+    end_streams();
   }
 
  private:
-  static constexpr Index kKernelFloats = 48 << 10;  // A chunk's kernels stay in the L2 cache.
-  static constexpr Index kSmallFloats = 8 << 10;    // Small staged maps stay in the L1 cache.
-  static constexpr Index kRegionFloats = 48 << 10;  // Larger ones stay in the L2 cache.
-  static constexpr Index kInPlaceFloats = 1 << 20;  // Unstaged, long streams matter more, and the L3 cache will do.
-  static constexpr Index kTasksPerThread = 4;       // Evens out skipping; each adds a set of sums.
-  static constexpr Index kRegionPixels = 4096;      // Bounds the length of a running sum.
+  // Results of this many bytes would leave the L3 cache before anything read them.
+  static constexpr Index kStreamedBytes = 24 << 20;
+  // Maps of fewer bytes are likely to be in a cache already.
+  static constexpr Index kFetchedBytes = 6 << 20;
 
-  // One tensor's channels for a chunk of blocks, a plane for each channel of the groups: in place, or staged.
-  class Operand {
-   public:
-    Operand(const Depthwise& layer, const View& view, Index planes, Span blocks, Rect rect)
-        : view_(view),
-          channels_(layer.lanes(blocks, planes, 0)),
-          planes_(planes),
-          rect_(rect & view.bounds()),
-          direct_(usable_in_place(view, channels_) && layer.p.taps() <= most_taps_in_place(view)),
-          block_(spread(rect_.area() * kLanes)),
-          plane_(checked_size({blocks.size(), block_})),
-          staged_({!direct_, planes, plane_}) {}
-
-    Index plane() const { return plane_; }
-    Maps maps(Index image, Index i) const {
-      if (direct_) return in_place(view_, image, channels_);
-      return {staged_ + i * plane_, rect_, rect_.cols.size() * kLanes, kLanes, block_};
-    }
-    void load(Index image) const {
-      for (Index i = 0; !direct_ && i < planes_; ++i) load_maps(view_, image, channels(i), maps(image, i));
-    }
-    void store(Index image) const {
-      for (Index i = 0; !direct_ && i < planes_; ++i) store_maps(view_, image, channels(i), maps(image, i));
-    }
-
-   private:
-    Channels channels(Index i) const { return {channels_.first + i, channels_.count, channels_.order, channels_.step}; }
-
-    const View& view_;
-    const Channels channels_;
-    const Index planes_;
-    const Rect rect_;
-    const bool direct_;
-    const Index block_, plane_;
-    const Scratch staged_;
+  // Consecutive blocks with the same largest radius.
+  struct Window {
+    Index first, count;
+    int radius;
   };
 
-  // Larger kernels reread their source often enough to repay a copy, the sooner if pixels crowd into few cache sets.
-  static Index most_taps_in_place(const View& view) {
-    return view.pixel % 128 ? 11 * 11 : view.pixel % 256 ? 7 * 7 : 5 * 5;
+  static Index bytes(const Problem& p, const View& view, Index channels) {
+    return p.batch * channels * view.height * view.width * view.element_bytes();
+  }
+  bool from_memory() const { return bytes(p, p.x, p.groups * p.group_channels) >= kFetchedBytes; }
+
+  bool streams(const View& view, const Patch& patch) const {
+    return kCanStream && patch.stays() && bytes(p, view, p.groups) >= kStreamedBytes && view.pixel % kLineFloats == 0 &&
+           reinterpret_cast<std::uintptr_t>(view.data) % sizeof(Vec) == 0;
   }
 
-  static Order sort_groups(const Problem& p) {
-    std::vector<int> radii(p.groups, -1);
-    for (Index filter = 0; filter < p.filters(); ++filter) {
-      radii[filter / p.group_filters] = std::max(radii[filter / p.group_filters], p.widest(filter));
+  Patch patch(const View& view, Channels channels, Rect rect) const {
+    return Patch(view, channels, rect, channels.step, Schedule::may_stay(p, view));
+  }
+
+  void find_windows(Index sample) {
+    windows_.clear();
+    for (Index b = 0; b < k.blocks(); ++b) {
+      int radius = p.radii ? -1 : p.outer_ring();
+      for (Index i = 0; i < p.group_filters && radius < p.outer_ring(); ++i) {
+        const IntVec radii = k.radii_in(sample, b, i);
+        for (int lane = 0; lane < kLanes; ++lane) radius = std::max(radius, radii[lane]);
+      }
+      if (windows_.empty() || windows_.back().radius != radius) windows_.push_back({b, 0, radius});
+      ++windows_.back().count;
     }
-    // In multiplications for each pixel: scalar copies of channels-last maps, or just less orderly reads.
-    const double price = p.x.interleaved() || p.y.interleaved() ? 300 : 2;
-    return Order(
-        std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
   }
 
-  // Channel or filter `i` of each group in the blocks, where a group has `size` of them.
-  Channels lanes(Span blocks, Index size, Index i) const {
-    return Channels{i, p.groups, order_.filters(), size}.part({blocks.begin * kLanes, blocks.end * kLanes});
-  }
-
-  std::vector<Span> cut_chunks() const {
-    const Index row = kLanes * std::max(p.group_channels, p.group_filters) * p.across.in;
-    Index size = kKernelFloats / block_floats_;
-    if (!p.x.interleaved()) {
-      size = std::min(size, kSmallFloats / (row * p.down.in));
-    } else if (!in_place_) {
-      size = std::min(size, kRegionFloats / (row * std::min(p.down.in, 2 * p.down.halo() + 1)));
-    }
-    // A last block that is not full cannot be used in place, so it is a chunk of its own.
-    const Index whole = p.groups / kLanes, unit = p.x.interleaved() ? kLineFloats / kLanes : 1;
-    const Index units = ceil_div(whole, unit), count = ceil_div(units, std::max<Index>(size / unit, 1));
-    std::vector<Span> chunks;
-    for (Index i = 0; i < count; ++i) {
-      const Span part = share(units, count, i);
-      chunks.push_back({part.begin * unit, std::min(part.end * unit, whole)});
-    }
-    if (whole < blocks_) chunks.push_back({whole, blocks_});
-    return chunks;
-  }
-
-  Grid cut_regions() const {
-    const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
-    const double pixel = chunks_[0].size() * kLanes * std::max<double>(p.group_channels * strides, p.group_filters);
-    // Staging copies the halo again for each region, so it should be a small part.
-    const Index rows = in_place_ ? 4 : ceil_div(4 * p.down.halo(), p.down.stride) + 1;
-    const Index least = std::min(rows, p.down.out) * std::min(p.across.out, std::max<Index>(128, 4 * p.across.halo()));
-    const Index floats = in_place_ && p.y.interleaved() ? kInPlaceFloats : kRegionFloats;
-    Index limit = std::min(std::max<Index>(floats / pixel, least), kRegionPixels);
-    // Small maps are staged one at a time, so a region of many costs no memory.
-    if (limit >= p.down.out * p.across.out) limit = std::max<Index>(limit, kRegionPixels / 4);
-    return Grid(p.batch, p.down.out, p.across.out, limit, rows).balance(p.threads, chunks_.size());
-  }
-
-  // Into how many ranges the regions are cut, so that each thread has several tasks.
-  Index splits(Index least) const {
-    const Index wanted = p.threads == 1 ? 1 : ceil_div(kTasksPerThread * p.threads, chunks_.size());
-    return std::min(grid_.count(), std::max(least, wanted));
-  }
-
-  // Shares out work on the kernels alone.
-  template <class F>
-  void for_each_piece(F f) const {
-    const Index pieces = std::min(blocks_, ceil_div(blocks_ * block_floats_, kSmallFloats));
-    parallel_for(p.threads, pieces, [&](Index i) { f(share(blocks_, pieces, i)); });
-  }
-
-  template <class Task>
-  void for_each_task(Index parts, Task task) const {
-    const Index chunks = chunks_.size();
-    parallel_for(p.threads, parts * chunks, [&](Index i) {
-      // Tasks that run at the same time take different regions, and so do not write to the same cache lines.
-      task(chunks_[i / parts], share(grid_.count(), parts, i % parts), i % parts);
-    });
+  float* weights_of(Index sample) const {
+    if (p.per != Per::kSample) return weights_;
+    k.select_sample(sample, weights_, selected_);
+    return selected_;
   }
 
   // The positions of the input gradient that the region with these outputs writes.
@@ -218,147 +132,164 @@ class Depthwise {
     };
     return {first(outputs.begin), first(outputs.end)};
   }
-
-  // Kernels, and their gradients, are held as [block][filter]([channel][tap][kLanes], then the bias).
-  Maps kernel_maps(float* data, Index filter) const {
-    return {data + filter * filter_floats_, p.w.bounds(), kernel_floats_, kLanes, block_floats_};
-  }
-  Maps bias_maps(float* data, Index filter) const {
-    return {data + (filter + 1) * filter_floats_ - kLanes, p.bias.bounds(), 0, 0, block_floats_};
+  Rect owned_inputs(const Piece& piece) const {
+    return {owned_inputs(piece.down, piece.outputs.rows), owned_inputs(p.across, piece.outputs.cols)};
   }
 
-  template <class Radius>
-  IntVec radii(Index block, Index filter, Radius radius) const {
-    const Channels filters = lanes({block, block + 1}, p.group_filters, filter);
-    IntVec radii = IntVec{} - 1;
-    for (Index lane = 0; lane < filters.count; ++lane) radii[lane] = radius(filters[lane]);
-    return radii;
-  }
-
-  // Scales the taps that are live in any sample, and zeroes the others.
-  void select(Span blocks, float* data) const {
-    for (Index block = blocks.begin; block < blocks.end; ++block) {
-      for (Index filter = 0; filter < p.group_filters; ++filter, data += filter_floats_) {
-        for (Index channel = 0; channel < p.group_channels; ++channel) {
-          const auto radius = [&](Index i) { return p.per == Per::kSample ? p.widest(i) : p.radius(0, i, channel); };
-          taps_.select(data + channel * kernel_floats_, kLanes, radii(block, filter, radius));
-        }
-      }
+  // Has the staged result of this image, and the staged operands of the next, fetched while this one is computed.
+  void prefetch(const Piece& piece, Index r, Index image, const Patch& x, const Patch& y, const Patch* dx) {
+    prefetcher_.clear();
+    if ((x.stays() && y.stays()) || !from_memory()) return;
+    if (!dx && !y.stays()) prefetcher_.add(piece.y, image, filters_, piece.outputs);
+    if (dx && !dx->stays()) prefetcher_.add(piece.dx, image, channels_, owned_inputs(piece));
+    const bool last = image + 1 == piece.images.end;
+    if (!last || r + 1 < regions_.end) {
+      const Piece next = last ? schedule_.region(r + 1) : piece;
+      const Index next_image = last ? next.images.begin : image + 1;
+      const Rect sources{next.down.forward(next.outputs.rows).sources(), p.across.forward(next.outputs.cols).sources()};
+      if (dx && !y.stays()) prefetcher_.add(next.y, next_image, filters_, next.outputs);
+      if ((!dx || p.dw.data) && !x.stays()) prefetcher_.add(next.x, next_image, channels_, sources);
     }
+    const Index outputs = !dx || p.dw.data ? piece.outputs.area() * p.group_filters : 0;
+    prefetcher_.spread_over(k.blocks() * (outputs + (p.dx.data ? owned_inputs(piece).area() * p.group_channels : 0)));
   }
 
-  void select_sample(Index sample, Span blocks, const float* from, float* to) const {
-    for (Index block = blocks.begin; block < blocks.end; ++block) {
-      for (Index filter = 0; filter < p.group_filters; ++filter, from += kLanes, to += kLanes) {
-        const IntVec radius = radii(block, filter, [&](Index i) { return p.radius(sample, i, 0); });
-        for (Index channel = 0; channel < p.group_channels; ++channel) {
-          for (Index tap = 0; tap < p.taps(); ++tap, from += kLanes, to += kLanes) {
-            sdc::store(to, keep(radius >= taps_.ring(tap), sdc::load(from)));
-          }
-        }
-        sdc::store(to, sdc::load(from));
-      }
-    }
-  }
-
-  float* kernels_of_sample(Index sample, Span blocks, float* kernels, float* selected) const {
-    if (p.per != Per::kSample) return kernels;
-    select_sample(sample, blocks, kernels, selected);
-    return selected;
-  }
-
-  void load_kernels(Span blocks, float* to) const {
-    for (Index filter = 0; filter < p.group_filters; ++filter) {
-      const Channels filters = lanes(blocks, p.group_filters, filter);
-      load_maps(p.w, 0, filters, kernel_maps(to, filter));
-      const Maps bias = bias_maps(to, filter);
-      for (Index b = 0; b < blocks.size(); ++b) sdc::store(bias.data + b * bias.block, Vec{});
-      if (p.bias.data) load_maps(p.bias, 0, filters, bias);
-    }
-    select(blocks, to);
-  }
-
-  void store_gradients(Span blocks, float* from) const {
-    select(blocks, from);
-    for (Index filter = 0; filter < p.group_filters; ++filter) {
-      const Channels filters = lanes(blocks, p.group_filters, filter);
-      store_maps(p.dw, 0, filters, kernel_maps(from, filter));
-      if (p.dbias.data) store_maps(p.dbias, 0, filters, bias_maps(from, filter));
-    }
-  }
-
-  static void move_sums(float* from, float* to, Index floats) {
-    for (Index i = 0; i < floats; i += kLanes) {
-      sdc::store(to + i, sdc::load(to + i) + sdc::load(from + i));
-      sdc::store(from + i, Vec{});
-    }
-  }
-
-  // Calls `f(first, count, radius)` for each run of the chunk's blocks that have the same largest radius.
-  template <class F>
-  void for_each_window(Span blocks, F f) const {
-    const auto widest = [&](Index block) { return order_.widest({block * kLanes, (block + 1) * kLanes}); };
-    for (Index begin = blocks.begin, end; begin < blocks.end; begin = end) {
-      const int radius = widest(begin);
-      for (end = begin + 1; end < blocks.end && widest(end) == radius;) ++end;
-      f(begin - blocks.begin, end - begin, radius);
-    }
-  }
+  Prefetcher* prefetcher() { return prefetcher_.idle() ? nullptr : &prefetcher_; }
 
   // The output, or the gradients of the kernels and biases.
   template <bool Gradient>
-  void slide_filters(Index image, Span blocks, const Phase& down, const Phase& across, const Operand& x,
-                     const Operand& y, float* kernels) const {
-    for_each_window(blocks, [&](Index first, Index count, int radius) {
-      float* own = kernels + first * block_floats_;
+  void slide_filters(const Piece& piece, Index image, const Phase& down, const Phase& across, const Patch& x,
+                     const Patch& y, float* kernels) {
+    const bool streamed = !Gradient && streams(p.y, y), fetched = from_memory();
+    for (const auto [first, count, radius] : windows_) {
+      float* own = kernels + first * k.block;
       for (Index filter = 0; filter < p.group_filters; ++filter) {
-        const Maps source = x.maps(image, 0), result = y.maps(image, filter);
-        slide<Gradient>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
+        const Maps source = x.maps(image), result = y.maps(image, filter);
+        slide<Gradient>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)),
                          source.shifted(first * source.block), result.shifted(first * result.block), count,
-                         p.group_channels, x.plane(), own + filter * filter_floats_, block_floats_, kernel_floats_,
-                         p.across.kernel * kLanes, bias_maps(own, filter).data, block_floats_});
+                         p.group_channels, x.plane(), own + filter * k.filter, k.block, k.kernel,
+                         p.across.kernel * kLanes, k.bias_of(own, filter), k.block, fetched && x.stays(),
+                         fetched && y.stays() && !streamed, streamed, prefetcher()});
       }
-    });
+    }
   }
 
   // The input gradient.
-  void slide_channels(Index image, Span blocks, const Phases& phases, const Operand& dy, const Operand& dx,
-                      float* kernels) const {
-    if (p.y.dtype == Dtype::kFloat16) drop_empty_filters(image, blocks, dy);
+  void slide_channels(const Piece& piece, Index image, const Phases& phases, const Patch& dy, const Patch& dx) {
+    if (p.dtype == Dtype::kFloat16 && p.radii) drop_empty_filters(image, dy);
+    float* const kernels = weights_of(image);
+    const bool streamed = streams(p.dx, dx), fetched = from_memory();
     float zeros[kLanes] = {};
-    for_each_window(blocks, [&](Index first, Index count, int radius) {
+    for (const auto [first, count, radius] : windows_) {
       for (Index channel = 0; channel < p.group_channels; ++channel) {
-        const Maps source = dy.maps(image, 0), result = dx.maps(image, channel);
+        const Maps source = dy.maps(image), result = dx.maps(image, channel);
         for (const Phase& down : phases.rows) {
           for (const Phase& across : phases.cols) {
-            slide<false>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
+            slide<false>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)),
                           source.shifted(first * source.block), result.shifted(first * result.block), count,
-                          p.group_filters, dy.plane(), kernels + first * block_floats_ + channel * kernel_floats_,
-                          block_floats_, filter_floats_, p.across.kernel * kLanes, zeros, 0});
+                          p.group_filters, dy.plane(), kernels + first * k.block + channel * k.kernel, k.block,
+                          k.filter, p.across.kernel * kLanes, zeros, 0, fetched && dy.stays(),
+                          fetched && dx.stays() && !streamed, streamed, prefetcher()});
           }
         }
       }
-    });
+    }
   }
 
-  // In float16 the gradient of a filter with no taps overflows, and zero times that is NaN.
-  void drop_empty_filters(Index image, Span blocks, const Operand& dy) const {
+  void drop_empty_filters(Index image, const Patch& dy) const {
     for (Index filter = 0; filter < p.group_filters; ++filter) {
-      const Channels filters = lanes(blocks, p.group_filters, filter);
-      for (Index lane = 0; lane < filters.count; ++lane) {
-        const int radius = p.per == Per::kSample ? p.radius(image, filters[lane], 0) : p.widest(filters[lane]);
-        if (radius < 0) dy.maps(image, filter).fill_lane(lane, 0);
+      const Maps maps = dy.maps(image, filter);
+      for (Index b = 0; b < k.blocks(); ++b) {
+        const IntVec radii = k.radii_in(image, b, filter);
+        if (must_drop_lanes(p.y, radii)) drop_lanes(maps.shifted(b * maps.block), radii);
       }
     }
   }
 
   const Problem& p;
+  const Schedule& schedule_;
+  const Kernels& k;
+  const Span regions_;
+  const Channels channels_, filters_;
+  const Scratch weights_, selected_;
+  std::vector<Window> windows_;
+  Prefetcher prefetcher_;
+};
+
+class Depthwise {
+ public:
+  explicit Depthwise(const Problem& problem)
+      : p(problem), taps_(p), order_(sort_groups(p)), schedule_(p, order_.has_value()) {}
+
+  void forward() const {
+    for_each_task(schedule_.parts(1), [&](const Kernels& kernels, Span, Span regions, Index) {
+      SlidingTask(p, schedule_, kernels, regions, true).forward();
+    });
+  }
+
+  void backward() const {
+    const Index parts = schedule_.parts(p.dw.data ? ceil_div(schedule_.regions(), kRegionsPerSum) : 1);
+    const bool shared = p.dw.data && parts > 1;
+    const Index block_floats = Kernels::floats_of_block(p), part_floats = ceil_div(p.groups, kLanes) * block_floats;
+    const Scratch sums({shared, parts, part_floats});
+    const auto sums_of = [&](Span groups, Index part) {
+      return sums + part * part_floats + groups.begin / kLanes * block_floats;
+    };
+    for_each_task(parts, [&](const Kernels& kernels, Span groups, Span regions, Index part) {
+      const Scratch own({p.dw.data && !shared, kernels.floats()});
+      float* total = shared ? sums_of(groups, part) : p.dw.data ? +own : nullptr;
+      SlidingTask(p, schedule_, kernels, regions, p.dx.data).backward(total);
+      if (total && !shared) kernels.store_gradients(total);
+    });
+    if (!shared) return;
+    const Index blocks = ceil_div(p.groups, kLanes),
+                pieces = std::min(blocks, ceil_div(parts * part_floats, kPieceFloats));
+    parallel_for(p.threads, pieces, [&](Index i) {
+      const Span own = share(blocks, pieces, i), groups{own.begin * kLanes, own.end * kLanes};
+      const Kernels kernels = kernels_of(groups);
+      sum_parts(sums_of(groups, 0), kernels.floats(), parts, part_floats);
+      kernels.store_gradients(sums_of(groups, 0));
+    });
+  }
+
+ private:
+  static constexpr Index kPieceFloats = 32 << 10;  // Adding up fewer partial sums is not worth a task.
+  static constexpr double kSortedWork =
+      16384;  // Sorting a group takes as long as skipping saves on this many products.
+
+  // Null if the groups are best taken as they come.
+  static std::optional<Order> sort_groups(const Problem& p) {
+    // In multiplications for each pixel: scalar copies of channels-last maps, or just less orderly reads.
+    const double price = p.x.interleaved() || p.y.interleaved() ? 300 : 2;
+    if (!p.radii || p.taps() <= price || double(p.batch) * p.down.out * p.across.out * p.taps() < kSortedWork)
+      return {};
+    std::vector<int> radii(p.groups, -1);
+    for (Index group = 0, filter = 0; group < p.groups; ++group) {
+      for (Index i = 0; i < p.group_filters; ++i) radii[group] = std::max(radii[group], p.widest(filter++));
+    }
+    Order order(
+        std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
+    return order.filters() ? std::optional(std::move(order)) : std::nullopt;
+  }
+
+  Kernels kernels_of(Span groups) const {
+    return {p, taps_, Channels{0, p.groups, order_ ? order_->filters() : nullptr}.part(groups)};
+  }
+
+  template <class Task>
+  void for_each_task(Index parts, Task task) const {
+    const Index chunks = schedule_.chunks();
+    parallel_for(p.threads, parts * chunks, [&](Index i) {
+      const Index own = dealt(i, parts * chunks, p.threads), part = own / chunks;
+      const Span groups = schedule_.groups_of(own % chunks);
+      task(kernels_of(groups), groups, share(schedule_.regions(), parts, part), part);
+    });
+  }
+
+  const Problem& p;
   const Taps taps_;
-  const Order order_;
-  const Index blocks_, kernel_floats_, filter_floats_, block_floats_;
-  const bool in_place_;
-  const std::vector<Span> chunks_;
-  const Grid grid_;
+  const std::optional<Order> order_;
+  const Schedule schedule_;
 };
 
 }  // namespace sdc

@@ -15,7 +15,8 @@ class SlidingPlan : public Plan {
 // Null if no depthwise algorithm of this name takes the layer.
 inline std::unique_ptr<Plan> plan_depthwise(std::string_view algorithm, const Layer& layer) {
   if (algorithm == "depthwise") return std::make_unique<SlidingPlan>();
-  if (algorithm == "fft" && layer.group_channels * layer.group_filters == 1) return std::make_unique<fft::FftPlan>(layer);
+  if (algorithm == "fft" && layer.group_channels * layer.group_filters == 1)
+    return std::make_unique<fft::FftPlan>(layer);
   return nullptr;
 }
 

@@ -5,7 +5,9 @@
 // Taps that fall on padding are skipped.
 #pragma once
 
-#include "../core/pack.h"
+#include <array>
+
+#include "prefetch.h"
 
 namespace sdc {
 
@@ -18,6 +20,9 @@ struct Slide {
   Index kernel_block, kernel_plane, kernel_row;
   float* bias;  // A vector for each block: the start of each result, or the sum of the output gradient.
   Index bias_block;
+  bool fetches_source = false, fetches_result = false;  // Maps that are used in place come from memory.
+  bool streams = false;                                 // Results bypass the caches.
+  Prefetcher* prefetcher = nullptr;                     // Advances by one for each vector of results.
 };
 
 namespace sliding {
@@ -28,35 +33,69 @@ SDC_INLINE void opaque(T& value) {
   asm volatile("" : "+r"(value));
 }
 
-// Maps that are used in place come from memory, so each block fetches a part of the strip one row below: its share
-// in address order if the blocks cover most of a pixel, and else its own lines.
+// Each block fetches a part of a later strip: its share in address order if the blocks cover most of a pixel, and else
+// its own lines.
 template <int Pixels>
-SDC_INLINE void prefetch(const Maps& maps, Index blocks, const float* strip, Index block) {
-  if (maps.block != kLanes) return;
-  if (4 * blocks * kLanes > 3 * maps.pixel) return prefetch_share<Pixels>(strip, block);
+SDC_INLINE void prefetch(Index pixel, Index blocks, const float* strip, Index block) {
+  if (4 * blocks * kLanes > 3 * pixel) return prefetch_share<Pixels>(strip, block);
   if (block * kLanes % kLineFloats) return;
   strip += block * kLanes;
-  SDC_UNROLL for (int i = 0; i < Pixels; ++i, strip += maps.pixel, opaque(strip)) __builtin_prefetch(strip);
+  SDC_UNROLL for (int i = 0; i < Pixels; ++i, strip += pixel, opaque(strip)) __builtin_prefetch(strip);
 }
+
+// A bit for each source that is no padding, and from kTapBits up for each tap that exists.
+using Present = std::uint64_t;
+constexpr int kTapBits = 24;
+constexpr Present bits(Index begin, Index end) { return end > begin ? (Present{1} << end) - (Present{1} << begin) : 0; }
+
+// Maps this narrow are held whole, and meet the 13 taps that can join two of their pixels.
+constexpr int kNarrow = 7, kNarrowTaps = 2 * kNarrow - 1;
 
 // Some taps of each kernel row, on one plane.
 struct Pass {
   Index source, kernel;
-  unsigned present;  // A bit for each source that is no padding, and from kTapBits up for each tap that exists.
+  Present present;
 };
-constexpr int kTapBits = 24;
 
 // Up to `Pixels` results, and their passes. Every row of results has the same strips.
 struct Strip {
   Index source, result, pixels, first_pass, end_pass;
 };
 
-struct Strips {
+class Strips {
+ public:
   std::vector<Strip> strips;
   std::vector<Pass> passes;
 
+  // Cutting a row takes as long as computing it, so each thread remembers a few cuts for each kind of window.
+  struct Cache;
+
+ private:
+  // All that `cut` depends on.
+  using Key = std::array<Index, 15>;
+  static Key key_of(const Slide& s) {
+    const Phase& a = s.across;
+    const Span bounds = s.source.rect.cols;
+    return {a.tap.first,
+            a.taps,
+            a.origin - bounds.begin,
+            a.out.first - s.result.rect.cols.begin,
+            a.count,
+            bounds.size(),
+            a.out.step,
+            a.tap.step,
+            a.stride,
+            a.dilation,
+            s.source.pixel,
+            s.result.pixel,
+            s.planes,
+            s.source_plane,
+            s.kernel_plane};
+  }
+
   // Sources are counted in steps of one pixel if `dense`, and else of one stride.
   void cut(const Slide& s, Index most_pixels, Index most_taps, bool dense) {
+    key_ = {};
     strips.clear();
     passes.clear();
     const Span bounds = s.source.rect.cols;
@@ -65,10 +104,12 @@ struct Strips {
       const Index pixels = std::min(most_pixels, across.count - x), span = (pixels - 1) * across.stride;
       const Span taps = across.taps_within(x, {bounds.begin - span, bounds.end});
       const Index first_pass = passes.size();
-      for (Index tap = taps.begin; tap < taps.end; tap += most_taps) {
+      const Index first_tap = most_taps == kNarrowTaps ? bounds.begin - (kNarrow - 1) - across.origin : taps.begin;
+      for (Index tap = first_tap; tap < taps.end && !taps.empty(); tap += most_taps) {
         const Index held = std::min(most_taps, taps.end - tap), left = across.source(x, tap);
         const Span inside = dense ? reach(left, 1, span + held, bounds) : reach(left, across.stride, pixels, bounds);
-        const unsigned present = ((1u << inside.end) - (1u << inside.begin)) | ((1u << held) - 1) << kTapBits;
+        const Present present = bits(inside.begin, inside.end) | bits(std::max<Index>(taps.begin - tap, 0), held)
+                                                                     << kTapBits;
         for (Index plane = 0; plane < s.planes; ++plane) {
           passes.push_back({plane * s.source_plane + (left - bounds.begin) * s.source.pixel,
                             plane * s.kernel_plane + across.tap[tap] * kLanes, present});
@@ -78,27 +119,75 @@ struct Strips {
                         (across.out[x] - s.result.rect.cols.begin) * s.result.pixel, pixels, first_pass,
                         static_cast<Index>(passes.size())});
     }
+    key_ = key_of(s);
   }
+
+  Key key_{};
 };
+
+struct Strips::Cache {
+  __attribute__((noinline)) const Strips& find(const Slide& s, Index most_pixels, Index most_taps, bool dense) {
+    const Key key = key_of(s);
+    for (const Strips& entry : entries) {
+      if (entry.key_[0] == key[0] && entry.key_ == key) return entry;
+    }
+    Strips& oldest = entries[cuts++ % entries.size()];
+    oldest.cut(s, most_pixels, most_taps, dense);
+    return oldest;
+  }
+
+  std::array<Strips, 6> entries;
+  std::size_t cuts = 0;
+};
+
+// A block goes through a band of a strip's rows at once, so that its kernels and sources stay in the L1 cache. The
+// next band is prefetched meanwhile, so bands of long rows are lower.
+constexpr Index kHighBand = 7, kLowBand = 4, kBandFloats = 40 << 10;
+
+inline Index band_height(const Slide& s) {
+  return kHighBand * s.down.stride * s.source.row <= kBandFloats ? kHighBand : kLowBand;
+}
+
+// One row of results, as offsets from the first strip of the first block.
+struct Row {
+  Index source, result, kernel, taps;
+  Index later_source;  // What the same row of the next band will be the first to read.
+};
+
+__attribute__((noinline)) inline Index find_band(const Slide& s, Index first, Index height, Row* band) {
+  const Index count = std::min(height, s.down.count - first), top = s.source.rect.rows.begin;
+  for (Index i = 0, y = first; i < count; ++i, ++y) {
+    const Span live = s.down.taps_within(y, s.source.rect.rows);
+    band[i] = {(s.down.source(y, live.begin) - top) * s.source.row,
+               (s.down.out[y] - s.result.rect.rows.begin) * s.result.row, s.down.tap[live.begin] * s.kernel_row,
+               live.size(), (s.down.source(y + height, s.down.taps - 1) - top) * s.source.row};
+  }
+  return count;
+}
 
 // Stride 0 stands for any stride, with one tap at a time.
 template <bool Gradient, int Pixels, int Taps, int Stride>
 struct Window {
   static constexpr int kStep = Stride ? Stride : 1;
   static constexpr int kSources = (Pixels - 1) * kStep + Taps;
-  static constexpr unsigned kAllPresent = ((1u << kSources) - 1) | ((1u << Taps) - 1) << kTapBits;
+  static constexpr Present kAllPresent = bits(0, kSources) | bits(0, Taps) << kTapBits;
 
   // The usual borders, of padding by half the kernel, have code of their own with no branches.
   static constexpr bool kBorders = Taps % 2 == 1 && Taps > 1;
-  static constexpr unsigned kLeft = kAllPresent & ~((1u << Taps / 2) - 1);
-  static constexpr unsigned kRight = kAllPresent & ~((1u << kSources) - (1u << (kSources - Taps / 2 + kStep - 1)));
+  static constexpr Present kLeft = kAllPresent & ~bits(0, Taps / 2);
+  static constexpr Present kRight = kAllPresent & ~bits(kSources - Taps / 2 + kStep - 1, kSources);
+
+  // Fewer than eight sums leave the multipliers waiting, so if registers allow, odd taps have sums of their own.
+  static constexpr int kSums = !Gradient && Pixels < 8 && Taps > 3 && 2 * Pixels + Taps < kRegisters ? 2 : 1;
+  using Results = Vec[kSums][Pixels];
 
   // One kernel row. What is present is `Known`, unless that is 0.
-  template <unsigned Known>
-  static SDC_INLINE void row(Vec (&results)[Pixels], const float* source, Index source_step, float* kernel,
-                             Index kernel_step, unsigned present) {
+  template <Present Known>
+  static SDC_INLINE void row(Results& results, const float* source, Index source_step, float* kernel, Index kernel_step,
+                             Present present) {
     const auto has = [&](int bit) SDC_LAMBDA { return __builtin_expect((Known ? Known : present) >> bit & 1, 1); };
     if (!Known) opaque(present);
+    if constexpr (Taps == kNarrowTaps) return narrow_row(results, source, source_step, kernel, kernel_step, has);
     Vec held[Taps] = {};
     if constexpr (!Gradient) {
       SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel += kernel_step, opaque(kernel)) {
@@ -111,9 +200,9 @@ struct Window {
       SDC_UNROLL for (int t = 0; t < Taps; ++t) {
         if (s < t || (s - t) % kStep || (s - t) / kStep >= Pixels) continue;
         if constexpr (Gradient) {
-          held[t] += results[(s - t) / kStep] * value;
+          held[t] += results[0][(s - t) / kStep] * value;
         } else {
-          results[(s - t) / kStep] += held[t] * value;
+          results[t % kSums][(s - t) / kStep] += held[t] * value;
         }
       }
     }
@@ -124,96 +213,156 @@ struct Window {
     }
   }
 
+  // Here the sources are held, and the taps pass by.
+  template <class Has>
+  static SDC_INLINE void narrow_row(Results& results, const float* source, Index source_step, float* kernel,
+                                    Index kernel_step, Has has) {
+    Vec held[kNarrow] = {};
+    source += (kNarrow - 1) * source_step;
+    SDC_UNROLL for (int s = 0; s < kNarrow; ++s, source += source_step, opaque(source)) {
+      if (has(kNarrow - 1 + s)) held[s] = load(source);
+    }
+    SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel += kernel_step, opaque(kernel)) {
+      if (!has(kTapBits + t)) continue;
+      Vec tap = Gradient ? Vec{} : load(kernel);
+      SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
+        const int s = i + t - (kNarrow - 1);
+        if (s < 0 || s >= kNarrow) continue;
+        if constexpr (Gradient) {
+          tap += results[0][i] * held[s];
+        } else {
+          results[t % kSums][i] += tap * held[s];
+        }
+      }
+      if constexpr (Gradient) store(kernel, load(kernel) + tap);
+    }
+  }
+
+  template <class F>
+  static SDC_INLINE void with_known(Present present, F f) {
+    const auto is = [&](auto known) SDC_LAMBDA { return present == known() && (f(known), true); };
+    if constexpr (Taps != kNarrowTaps) {
+      if (is(std::integral_constant<Present, kAllPresent>{})) return;
+    }
+    if constexpr (kBorders) {
+      if (is(std::integral_constant<Present, kLeft & kRight>{})) return;
+    }
+    if constexpr (kBorders && Taps != kNarrowTaps) {
+      if (is(std::integral_constant<Present, kLeft>{}) || is(std::integral_constant<Present, kRight>{})) return;
+    }
+    f(std::integral_constant<Present, 0>{});
+  }
+
   __attribute__((noinline)) static void run(const Slide& slide) {
     const Slide s = slide;
-    thread_local Strips reused;
-    Strips& table = reused;
-    table.cut(slide, Pixels, Taps, Stride != 0);
+    thread_local Strips::Cache cache;
+    const Strips& table = cache.find(slide, Pixels, Taps, Stride != 0);
     const Pass* const passes = table.passes.data();
     const Index source_step = s.source.pixel * (Stride ? 1 : s.across.stride);
     const Index source_row = s.source.row * s.down.dilation, result_step = s.result.pixel * s.across.out.step;
     const Index kernel_step = s.across.tap.step * kLanes, kernel_row = s.down.tap.step * s.kernel_row;
     // The phases of a strided input gradient interleave, and each prefetches another part of their strip.
-    const Index skew = s.across.out.first % s.across.out.step * (Pixels - 1) * s.result.pixel;
-    for (Index y = 0; y < s.down.count; ++y) {
-      const Span live = s.down.taps_within(y, s.source.rect.rows);
-      const Index rows = live.size();
+    const Index height = band_height(slide);
+    const Index later_result = height * s.result.row * s.down.out.step +
+                               s.across.out.first % s.across.out.step * (Pixels - 1) * s.result.pixel;
+    for (Index y = 0; y < s.down.count; y += height) {
+      Row band[kHighBand];
+      const Row* const band_end = band + find_band(slide, y, height, band);
       for (const Strip strip : table.strips) {
-        const float* source = s.source.at(s.down.source(y, live.begin), s.source.rect.cols.begin);
-        float* result = s.result.at(s.down.out[y], s.result.rect.cols.begin) + strip.result;
-        float* kernels = s.kernels + s.down.tap[live.begin] * s.kernel_row;
-        float* bias = s.bias;
-        const float* next_source = source + rows * source_row + strip.source;
-        const float* next_result = result + s.result.row * s.down.out.step + skew;
-        const Pass* const end = passes + (rows ? strip.end_pass : strip.first_pass);
+        const float* sources = s.source.data;
+        float *block_results = s.result.data + strip.result, *kernels = s.kernels, *bias = s.bias;
         for (Index b = 0; b < s.blocks; ++b) {
-          SDC_UNROLL for (int i = 0; i < kStep; ++i) {
-            prefetch<Pixels * kStep>(s.source, s.blocks, next_source + i * source_row, b);
-          }
-          prefetch<Pixels>(s.result, s.blocks, next_result, b);
-          Vec results[Pixels] = {};
-          const auto for_each_result = [&](auto f) SDC_LAMBDA {
-            float* at = result;
-            Index pixels = strip.pixels;
-            opaque(pixels);
-            SDC_UNROLL for (int i = 0; i < Pixels; ++i, at += result_step, opaque(at)) {
-              if (__builtin_expect(i == pixels, 0)) break;
-              f(results[i], at);
+          for (const Row* r = band; r < band_end; ++r) {
+            float* const result = block_results + r->result;
+            if (s.fetches_source) {
+              SDC_UNROLL for (int i = 0; i < kStep; ++i) {
+                const float* later = s.source.data + r->later_source + strip.source - i * s.source.row;
+                prefetch<Pixels * kStep>(s.source.pixel, s.blocks, later, b);
+              }
             }
-          };
-          if constexpr (Gradient) {
-            for_each_result([](Vec& value, float* at) SDC_LAMBDA { value = load(at); });
-            Vec sum = results[0];
-            SDC_UNROLL for (int i = 1; i < Pixels; ++i) sum += results[i];
-            store(bias, load(bias) + sum);
-          } else {
-            SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[i] = load(bias);
-          }
-          for (const Pass* pass = passes + strip.first_pass; pass < end; ++pass) {
-            const float* from = source + pass->source;
-            float* kernel = kernels + pass->kernel;
-            const unsigned present = pass->present;
-            const auto all_rows = [&](auto known) SDC_LAMBDA {
-              Index left = rows;
-              do row<known()>(results, from, source_step, kernel, kernel_step, present);
-              while (from += source_row, kernel += kernel_row, --left);
+            if (s.fetches_result) {
+              prefetch<Pixels>(s.result.pixel, s.blocks, s.result.data + strip.result + r->result + later_result, b);
+            }
+            if (s.prefetcher) s.prefetcher->advance(strip.pixels);
+            Results results = {};
+            const auto for_each_result = [&](auto f) SDC_LAMBDA {
+              float* at = result;
+              Index pixels = strip.pixels;
+              opaque(pixels);
+              SDC_UNROLL for (int i = 0; i < Pixels; ++i, at += result_step, opaque(at)) {
+                if (__builtin_expect(i == pixels, 0)) break;
+                f(i, at);
+              }
             };
-            if constexpr (kBorders) {
-              with_constant<kAllPresent, kLeft, kRight, kLeft & kRight, 0>(present, all_rows);
+            if constexpr (Gradient) {
+              for_each_result([&](int i, float* at) SDC_LAMBDA { results[0][i] = load(at); });
+              Vec sums[2] = {results[0][0], results[0][1]};
+              SDC_UNROLL for (int i = 2; i < Pixels; ++i) sums[i % 2] += results[0][i];
+              store(bias, load(bias) + (sums[0] + sums[1]));
             } else {
-              with_constant<kAllPresent, 0>(present, all_rows);
+              SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] = load(bias);
+            }
+            const Pass* const end = passes + (r->taps ? strip.end_pass : strip.first_pass);
+            for (const Pass* pass = passes + strip.first_pass; pass < end; ++pass) {
+              const float* from = sources + r->source + pass->source;
+              float* kernel = kernels + r->kernel + pass->kernel;
+              const Present present = pass->present;
+              with_known(present, [&](auto known) SDC_LAMBDA {
+                Index left = r->taps;
+                do row<known()>(results, from, source_step, kernel, kernel_step, present);
+                while (from += source_row, kernel += kernel_row, --left);
+              });
+            }
+            if constexpr (Gradient) continue;
+            if constexpr (kSums == 2) {
+              SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] += results[1][i];
+            }
+            if (kCanStream && s.streams) {
+              for_each_result([&](int i, float* at) SDC_LAMBDA { stream(at, results[0][i]); });
+            } else {
+              for_each_result([&](int i, float* at) SDC_LAMBDA { store(at, results[0][i]); });
             }
           }
-          if constexpr (!Gradient) for_each_result([](Vec& value, float* at) SDC_LAMBDA { store(at, value); });
-          result += s.result.block, source += s.source.block, kernels += s.kernel_block, bias += s.bias_block;
+          block_results += s.result.block, sources += s.source.block, kernels += s.kernel_block, bias += s.bias_block;
         }
       }
     }
   }
 };
 
-// How many taps to hold: what wastes least on this many, counting the loads that each further pass repeats.
+// How many taps to hold: what wastes least on this many, counting what each further pass repeats.
 inline Index taps_held(Index taps) {
-  const auto cost = [&](Index held) { return ceil_div(taps, held) * (2 * held + 1); };
-  return std::min<Index>({1, 2, 3, 4, 5, 7}, [&](Index a, Index b) { return cost(a) < cost(b); });
+  if (taps <= 7) return taps == 6 ? 3 : std::max<Index>(taps, 1);
+  const auto cost = [&](Index held) { return ceil_div(taps, held) * (2 * held + 3); };
+  return std::min<Index>({3, 4, 5, 7}, [&](Index a, Index b) { return cost(a) < cost(b); });
 }
 
 }  // namespace sliding
 
 template <bool Gradient>
 void slide(const Slide& s) {
-  using sliding::Window;
-  const Index stride = s.across.stride;
+  using namespace sliding;
+  const Index stride = s.across.stride, count = s.across.count, taps = taps_held(s.across.taps);
+  const bool dense = s.across.dilation == 1 || s.across.taps <= 1;
+  if (stride == 1 && dense) {
+    if (s.across.taps > 7 && count <= kNarrow && s.source.rect.cols.size() <= kNarrow) {
+      return Window<Gradient, kNarrow, kNarrowTaps, 1>::run(s);
+    }
+    if constexpr (kRegisters >= 32) {
+      if (taps % 2 && taps > 1 && 7 * round_up(count, 14) <= 8 * count) {
+        return with_constant<3, 5, 7>(taps, [&](auto held) { Window<Gradient, 14, held(), 1>::run(s); });
+      }
+    }
+  }
   // Seven pixels divide the maps of ImageNet models; eight keep both multipliers busy.
-  with_constant<4, 7, 8>(s.across.count <= 4                                          ? 4
-                         : ceil_div(s.across.count, 7) == ceil_div(s.across.count, 8) ? 7
-                                                                                      : 8,
+  with_constant<4, 7, 8>(count <= 4                                 ? 4
+                         : ceil_div(count, 7) == ceil_div(count, 8) ? 7
+                                                                    : 8,
                          [&](auto pixels) {
-                           if (stride > 2 || (s.across.dilation > 1 && s.across.taps > 1))
-                             return Window<Gradient, pixels(), 1, 0>::run(s);
-                           with_constant<1, 2, 3, 4, 5, 7>(sliding::taps_held(s.across.taps), [&](auto taps) {
-                             if (stride == 1) return Window<Gradient, decltype(pixels)::value, taps(), 1>::run(s);
-                             Window<Gradient, decltype(pixels)::value, taps(), 2>::run(s);
+                           if (stride > 2 || !dense) return Window<Gradient, pixels(), 1, 0>::run(s);
+                           with_constant<1, 2, 3, 4, 5, 7>(taps, [&](auto held) {
+                             if (stride == 1) return Window<Gradient, decltype(pixels)::value, held(), 1>::run(s);
+                             Window<Gradient, decltype(pixels)::value, held(), 2>::run(s);
                            });
                          });
 }

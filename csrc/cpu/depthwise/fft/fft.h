@@ -12,39 +12,6 @@
 
 namespace sdc::fft {
 
-inline Maps cropped(const Maps& maps, Rect rect) {
-  return {maps.at(rect.rows.begin, rect.cols.begin), rect, maps.row, maps.pixel, maps.block};
-}
-
-// A rectangle of one image's block of channels: in place, or staged.
-class Patch {
- public:
-  Patch(const View& view, Index image, Channels channels, Rect rect)
-      : view_(view),
-        image_(image),
-        channels_(channels),
-        direct_(usable_in_place(view, channels)),
-        staged_({!direct_, rect.area(), kLanes}),
-        maps(direct_ ? cropped(in_place(view, image, channels), rect) : Maps::by_pixel(staged_, rect, kLanes)) {}
-
-  void load() const {
-    if (!direct_) load_maps(view_, image_, channels_, maps);
-  }
-  void store() const {
-    if (!direct_) store_maps(view_, image_, channels_, maps);
-  }
-
- private:
-  const View& view_;
-  const Index image_;
-  const Channels channels_;
-  const bool direct_;
-  const Scratch staged_;
-
- public:
-  const Maps maps;
-};
-
 // A pass over one block of channels.
 class Block {
  public:
@@ -63,7 +30,8 @@ class Block {
         kernel_({p.taps(), kLanes}),
         spectrum_({result_.data != nullptr, plane_.points(), kComplex}),
         sum_({gradients != nullptr, plane_.points(), kComplex}) {
-    if (p.bias.data) load_maps(p.bias, 0, channels_, Maps::by_pixel(reinterpret_cast<float*>(&bias_), p.bias.bounds(), kLanes));
+    if (p.bias.data)
+      load_maps(p.bias, 0, channels_, Maps::by_pixel(reinterpret_cast<float*>(&bias_), p.bias.bounds(), kLanes));
   }
 
   void run(Span tiles) {
@@ -73,6 +41,7 @@ class Block {
         finish_run();
         load_kernels(tile.image);
       }
+      prefetch(tile, i + 1 < tiles.end ? t[i + 1] : Tile{});
       correlate(i, tile);
     }
     finish_run();
@@ -86,7 +55,9 @@ class Block {
     PeakRange sources, partners;
   };
 
-  Maps kernel_maps(float* data) const { return Maps::by_pixel(data, {{0, p.down.kernel}, {0, p.across.kernel}}, kLanes); }
+  Maps kernel_maps(float* data) const {
+    return Maps::by_pixel(data, {{0, p.down.kernel}, {0, p.across.kernel}}, kLanes);
+  }
 
   void load_kernels(Index sample) {
     sample_ = sample, widest_ = -1, radii_ = IntVec{} - 1;
@@ -102,15 +73,29 @@ class Block {
     plane_.normalise(spectrum_);
   }
 
+  // Has the results of this tile and the operands of the next fetched while this one is transformed.
+  void prefetch(const Tile& tile, const Tile& next) {
+    Prefetcher& prefetcher = plane_.prefetcher();
+    prefetcher.clear();
+    prefetcher.add(result_, tile.image, channels_, tile.results);
+    prefetcher.add(backward_ ? p.y : p.x, next.image, channels_, next.sources);
+    if (gradients_) prefetcher.add(p.x, next.image, channels_, next.results);
+    prefetcher.spread_over(plane_.work(tile.results.rows.size()) *
+                           (1 + (result_.data != nullptr) + (gradients_ != nullptr)));
+  }
+
   void correlate(Index index, const Tile& tile) {
     const Rect biased = p.dbias.data ? t.share_of_sources(index) : Rect{};
-    const Patch source(backward_ ? p.y : p.x, tile.image, channels_, tile.sources | biased);
-    source.load();
-    if (p.dbias.data) add_bias_gradient(cropped(source.maps, biased));
-    if (backward_) drop_empty_filters(source.maps);
-    const Maps sources = cropped(source.maps, tile.sources);
+    const Patch source(backward_ ? p.y : p.x, channels_, tile.sources | biased);
+    source.load(tile.image);
+    const bool drops = backward_ && must_drop_lanes(p.y, radii_);
+    const bool sums_on_the_way = !drops && biased.rows == tile.sources.rows && biased.cols == tile.sources.cols;
+    if (p.dbias.data && !sums_on_the_way) add_bias_gradient(sum_of(cropped(source.maps(tile.image), biased)));
+    if (drops) drop_lanes(source.maps(tile.image), radii_);
+    const Maps sources = cropped(source.maps(tile.image), tile.sources);
     const Placement down = t.down.sources(tile.results.rows), across = t.across.sources(tile.results.cols);
     const Sizes sizes = plane_.analyse_rows(sources, down, across, rows_);
+    if (p.dbias.data && sums_on_the_way) add_bias_gradient(sizes.sum);
     const Faint faint(sources, sizes);
     if (gradients_) join_run(index, tile, sizes, faint);
     const Placement result_rows = t.down.results(tile.results.rows), result_cols = t.across.results(tile.results.cols);
@@ -118,33 +103,37 @@ class Block {
                                                 gradients_ ? &partner_rows_ : nullptr, sum_);
     if (!result_.data) return;
 
-    const Patch result(result_, tile.image, channels_, tile.results);
+    const Patch result(result_, channels_, tile.results);
     Floor floor(size_of_terms(sizes, kernel_sizes_, p.taps()), energy);
-    const IntVec largest = plane_.synthesise_rows(rows_, result_rows, result_cols, result.maps, floor, bias_);
+    const IntVec largest =
+        plane_.synthesise_rows(rows_, result_rows, result_cols, result.maps(tile.image), floor, bias_);
     if (!floor.is_negligible(largest)) {
-      sum_results(sources, result.maps, tile.results);
+      sum_results(sources, result.maps(tile.image), tile.results);
     } else if (!faint.where.rows.empty()) {
-      const Rect readers{t.down.readers(tile.results.rows, faint.where.rows), t.across.readers(tile.results.cols, faint.where.cols)};
+      const Rect readers{t.down.readers(tile.results.rows, faint.where.rows),
+                         t.across.readers(tile.results.cols, faint.where.cols)};
       const Vec reach = faint.sum * kernel_sizes_.peak();
       const Vec limit = reach + 2 * floor.height() + 0x1p-22f * bits_as<Vec>(magnitude(bias_));
       const IntVec asked = (faint.sum > 0) & (kernel_sizes_.largest != 0);
-      sum_results(sources, result.maps, Faint::find(result.maps, readers, [&](Vec value) {
-        return asked & (magnitude(value - bias_) <= magnitude(limit));
-      }));
+      sum_results(sources, result.maps(tile.image), Faint::find(result.maps(tile.image), readers, [&](Vec value) {
+                    return asked & (magnitude(value - bias_) <= magnitude(limit));
+                  }));
     }
-    result.store();
+    result.store(tile.image);
   }
 
   // Transforms the rows of the input, which the weight gradient correlates with the output gradient.
   void join_run(Index index, const Tile& tile, const Sizes& source, const Faint& faint_source) {
-    const Patch x(p.x, tile.image, channels_, tile.results);
-    x.load();
-    const Sizes partner = plane_.analyse_rows(x.maps, t.down.results(tile.results.rows), t.across.results(tile.results.cols), partner_rows_);
-    if (run_.tiles.size() == kRegionsPerSum || run_.sources.is_torn_by(source) || run_.partners.is_torn_by(partner)) finish_run();
+    const Patch x(p.x, channels_, tile.results);
+    x.load(tile.image);
+    const Sizes partner = plane_.analyse_rows(x.maps(tile.image), t.down.results(tile.results.rows),
+                                              t.across.results(tile.results.cols), partner_rows_);
+    if (run_.tiles.size() == kRegionsPerSum || run_.sources.is_torn_by(source) || run_.partners.is_torn_by(partner))
+      finish_run();
     if (run_.tiles.empty()) std::fill_n(+sum_, plane_.points() * kComplex, 0.0f);
     run_.tiles = run_.tiles | Span{index, index + 1};
     run_.terms = hypotenuse(run_.terms, size_of_terms(source, partner, tile.results.area()));
-    run_.faint += faint_source.sum * partner.peak() + Faint(x.maps, partner).sum * source.peak();
+    run_.faint += faint_source.sum * partner.peak() + Faint(x.maps(tile.image), partner).sum * source.peak();
     run_.sources.add(source), run_.partners.add(partner);
   }
 
@@ -169,7 +158,8 @@ class Block {
       for (Index x = across.span.begin; x < across.span.end; ++x) {
         const IntVec live = radii_ >= taps_.ring(y * p.across.kernel + x), size = magnitude(load(maps.at(y, x)));
         largest = larger(largest, size & live);
-        if (has_faint && any(live & (run.faint > 0) & (size <= limit))) doubtful = doubtful | Rect{{y, y + 1}, {x, x + 1}};
+        if (has_faint && any(live & (run.faint > 0) & (size <= limit)))
+          doubtful = doubtful | Rect{{y, y + 1}, {x, x + 1}};
       }
     }
     if (!floor.is_negligible(largest)) doubtful = {p.down.window(widest_), p.across.window(widest_)};
@@ -178,24 +168,19 @@ class Block {
     for (Index i = 0; i < p.taps() * kLanes; i += kLanes) store(gradients_ + i, load(gradients_ + i) + load(found + i));
   }
 
-  void add_bias_gradient(const Maps& dy) const {
+  static Vec sum_of(const Maps& maps) {
     Vec total{};
-    for (Index y = dy.rect.rows.begin; y < dy.rect.rows.end; ++y) {
-      const float* from = dy.at(y, dy.rect.cols.begin);
-      Vec row{}, other{};
-      for (Index x = 0; x < dy.rect.cols.size(); ++x) row = std::exchange(other, row + load(from + x * dy.pixel));
-      total += row + other;
+    for (Index y = maps.rect.rows.begin; y < maps.rect.rows.end; ++y) {
+      Vec row{};
+      for (Index x = maps.rect.cols.begin; x < maps.rect.cols.end; ++x) row += load(maps.at(y, x));
+      total += row;
     }
-    float* sum = gradients_ + p.taps() * kLanes;
-    store(sum, load(sum) + total);
+    return total;
   }
 
-  // In float16 the gradient of a filter with no taps overflows, and zero times that is NaN.
-  void drop_empty_filters(const Maps& dy) const {
-    if (p.y.dtype != Dtype::kFloat16) return;
-    for (Index lane = 0; lane < kLanes; ++lane) {
-      if (radii_[lane] < 0) dy.fill_lane(lane, 0);
-    }
+  void add_bias_gradient(Vec sum) const {
+    float* total = gradients_ + p.taps() * kLanes;
+    store(total, load(total) + sum);
   }
 
   // The direct sum for a rectangle of results.
@@ -204,8 +189,8 @@ class Block {
     const Phases phases(p.down, p.across, rect, backward_);
     for (const Phase& down : phases.rows) {
       for (const Phase& across : phases.cols) {
-        slide<false>({down.only_taps(p.down.window(widest_)), across.only_taps(p.across.window(widest_)), sources, results,
-                      1, 1, 0, kernel_, 0, 0, p.across.kernel * kLanes, reinterpret_cast<float*>(&bias_), 0});
+        slide<false>({down.only_taps(p.down.window(widest_)), across.only_taps(p.across.window(widest_)), sources,
+                      results, 1, 1, 0, kernel_, 0, 0, p.across.kernel * kLanes, reinterpret_cast<float*>(&bias_), 0});
       }
     }
   }
@@ -216,11 +201,12 @@ class Block {
     const Scratch own({p.taps() + 1, kLanes});
     for (Index i = tiles.begin; i < tiles.end; ++i) {
       const Tile tile = t[i];
-      const Patch dy(p.y, tile.image, channels_, tile.sources), x(p.x, tile.image, channels_, tile.results);
-      dy.load(), x.load();
+      const Patch dy(p.y, channels_, tile.sources), x(p.x, channels_, tile.results);
+      dy.load(tile.image), x.load(tile.image);
       std::fill_n(+own, (p.taps() + 1) * kLanes, 0.0f);
-      slide<true>({p.down.forward(tile.sources.rows).only_taps(rows), p.across.forward(tile.sources.cols).only_taps(cols),
-                   x.maps, dy.maps, 1, 1, 0, own, 0, 0, p.across.kernel * kLanes, own + p.taps() * kLanes, 0});
+      slide<true>({p.down.forward(tile.sources.rows).only_taps(rows),
+                   p.across.forward(tile.sources.cols).only_taps(cols), x.maps(tile.image), dy.maps(tile.image), 1, 1,
+                   0, own, 0, 0, p.across.kernel * kLanes, own + p.taps() * kLanes, 0});
       for (Index y = rows.begin; y < rows.end; ++y) {
         for (Index x = cols.begin; x < cols.end; ++x) {
           const Vec before = i == tiles.begin ? Vec{} : load(gradient.at(y, x));
@@ -237,7 +223,7 @@ class Block {
   const View& result_;
   const Channels channels_;
   float* const gradients_;
-  const Plane plane_;
+  Plane plane_;
   Rows rows_, partner_rows_;
   const Scratch kernel_, spectrum_, sum_;
   Vec bias_{};
@@ -253,17 +239,33 @@ class FftPlan : public Plan {
   explicit FftPlan(const Layer& layer) : forward_(layer, false), backward_(layer, true) {}
 
   void forward(const Problem& p) const override {
-    if (!suits(p)) return Depthwise(p).forward();
+    if (!suits(p, forward_)) return Depthwise(p).forward();
     run(p, forward_, false);
   }
 
   void backward(const Problem& p) const override {
-    if (!suits(p)) return Depthwise(p).backward();
+    if (!suits(p, backward_)) return Depthwise(p).backward();
     run(p, backward_, true);
   }
 
  private:
-  static bool suits(const Problem& p) { return !has_idle_tap(p, {0, p.groups}); }
+  static constexpr double kProductsPerCost = 1.2;  // As many take as long as a unit of a tiling's cost, there and back.
+
+  // A direct sum is the faster where the radii leave few taps, and only it lets nothing through an idle one.
+  static bool suits(const Problem& p, const Tiling& tiling) {
+    int widest = -1;
+    double products = 0, blocks = 0;
+    for (Index first = 0; first < p.groups; first += kLanes, ++blocks) {
+      int radius = -1;
+      for (Index i = first; i < std::min(first + kLanes, p.groups) && radius < p.outer_ring(); ++i) {
+        radius = std::max(radius, p.widest(i));
+      }
+      products += double(p.batch) * p.down.out * p.across.out * p.live_taps(radius);
+      widest = std::max(widest, radius);
+    }
+    const bool cut = products < 0.5 * blocks * p.batch * p.down.out * p.across.out * p.taps();
+    return !(cut && products < kProductsPerCost * blocks * tiling.cost()) && !has_idle_tap(p, {0, p.groups}, widest);
+  }
 
   static void run(const Problem& p, const Tiling& tiling, bool backward) {
     const Taps taps(p);
@@ -275,10 +277,10 @@ class FftPlan : public Plan {
     const auto store_gradients = [&](Index block, float* sums) {
       const Channels filters = Channels{0, p.groups}.part({block * kLanes, (block + 1) * kLanes});
       store_maps(p.dw, 0, filters, Maps::by_pixel(sums, p.w.bounds(), kLanes));
-      if (p.dbias.data) store_maps(p.dbias, 0, filters, Maps::by_pixel(sums + p.taps() * kLanes, p.bias.bounds(), kLanes));
+      if (p.dbias.data)
+        store_maps(p.dbias, 0, filters, Maps::by_pixel(sums + p.taps() * kLanes, p.bias.bounds(), kLanes));
     };
     parallel_for(p.threads, blocks * parts, [&](Index i) {
-      // Neighbouring blocks may share cache lines, so tasks that run at the same time are far apart.
       const Index task = dealt(i, blocks * parts, p.threads), block = task / parts;
       const Scratch own({p.dw.data && parts == 1, floats});
       float* sums = !p.dw.data ? nullptr : parts == 1 ? own : shared + task * floats;
@@ -292,9 +294,6 @@ class FftPlan : public Plan {
       store_gradients(block, shared + block * parts * floats);
     });
   }
-
-  // Task `i` in an order that takes one from each of `threads` equal ranges in turn.
-  static Index dealt(Index i, Index count, Index threads) { return share(count, threads, i % threads).begin + i / threads; }
 
   const Tiling forward_, backward_;
 };

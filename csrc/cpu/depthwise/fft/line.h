@@ -8,7 +8,7 @@
 #include <cmath>
 #include <vector>
 
-#include "../../core/runtime.h"
+#include "../prefetch.h"
 #include "butterflies.h"
 
 namespace sdc::fft {
@@ -95,8 +95,8 @@ void multiply(float* points, Index groups, const Products& products) {
     if (partner) {
       SDC_UNROLL for (int i = 0; i < Radix; ++i, partner += kComplex, sum += kComplex) {
         const Complex other = load_complex(partner), old = load_complex(sum);
-        store_complex(sum, {old.re + z[i].re * other.re + z[i].im * other.im,
-                            old.im + z[i].im * other.re - z[i].re * other.im});
+        store_complex(
+            sum, {old.re + z[i].re * other.re + z[i].im * other.im, old.im + z[i].im * other.re - z[i].re * other.im});
       }
     }
     if (!kernel) continue;
@@ -130,6 +130,12 @@ struct Factors {
   int inner = 1;
 
   Index length() const { return std::accumulate(outer.begin(), outer.end(), Index{inner}, std::multiplies<>()); }
+};
+
+// What a task lends to its transforms: room for two lines, and the prefetcher that each pass advances by its points.
+struct Workspace {
+  float* lines;
+  Prefetcher prefetcher;
 };
 
 class Line {
@@ -186,20 +192,28 @@ class Line {
   // The points of a twisted line whose real numbers lie in order.
   Points reals(float* data) const { return {data, stages_[0].offsets.data(), length_ * kLanes}; }
 
-  // Each of these three uses `work`, which holds two lines.
-  void analyse(Points from, float* spectrum, float* work) const {
-    if (inner_ > 1) return to_spectrum_(gather(from, work, work), groups_, spectrum);
-    gather(from, spectrum, work);
+  // The points that the passes of one transform go through.
+  Index work() const { return length_ * (stages_.size() + (inner_ > 1)); }
+
+  void analyse(Points from, float* spectrum, Workspace& space) const {
+    gather(from, inner_ > 1 ? space.lines : spectrum, space);
+    if (inner_ == 1) return;
+    to_spectrum_(space.lines, groups_, spectrum);
+    space.prefetcher.advance(length_);
   }
 
-  void synthesise(float* spectrum, Points to, float* work) const {
-    if (inner_ > 1) from_spectrum_(work, groups_, spectrum);
-    scatter(inner_ > 1 ? work : spectrum, to, work);
+  void synthesise(float* spectrum, Points to, Workspace& space) const {
+    if (inner_ == 1) return scatter(spectrum, to, space);
+    from_spectrum_(space.lines, groups_, spectrum);
+    space.prefetcher.advance(length_);
+    scatter(space.lines, to, space);
   }
 
-  void correlate(Points from, const Products& products, Points to, float* work) const {
-    multiply_(gather(from, work, work), groups_, products);
-    if (products.kernel) scatter(work, to, work);
+  void correlate(Points from, const Products& products, Points to, Workspace& space) const {
+    gather(from, space.lines, space);
+    multiply_(space.lines, groups_, products);
+    space.prefetcher.advance(2 * length_);
+    if (products.kernel) scatter(space.lines, to, space);
   }
 
  private:
@@ -211,26 +225,28 @@ class Line {
     void (*scatter)(Points, const Twiddle*, Index, float*);
   };
 
-  // Outer passes write to the halves of `work` in turn, so that the last could write to the first half.
-  float* half(float* work, Index stage) const { return work + (stages_.size() - 1 - stage) % 2 * length_ * kComplex; }
-
-  float* gather(Points from, float* to, float* work) const {
-    const Index last = stages_.size() - 1;
-    for (Index i = 0; i < last; ++i) {
-      stages_[i].gather(from, stages_[i].twiddles.data(), stages_[i].groups, half(work, i));
-      from = {half(work, i), stages_[i + 1].offsets.data(), kLanes};
-    }
-    stages_[last].gather(from, stages_[last].twiddles.data(), stages_[last].groups, to);
-    return to;
+  // Outer passes write to the two lines in turn, so that the last could write to the first line.
+  float* line_after(Index stage, const Workspace& space) const {
+    return space.lines + (stages_.size() - 1 - stage) % 2 * length_ * kComplex;
   }
 
-  void scatter(float* from, Points to, float* work) const {
-    for (Index i = stages_.size() - 1; i > 0; --i) {
+  SDC_INLINE void gather(Points from, float* to, Workspace& space) const {
+    for (Index i = 0, last = stages_.size() - 1; i <= last; ++i) {
       const Stage& stage = stages_[i];
-      stage.scatter({half(work, i - 1), stage.offsets.data(), kLanes}, stage.twiddles.data(), stage.groups, from);
-      from = half(work, i - 1);
+      if (i > 0) from = {line_after(i - 1, space), stage.offsets.data(), kLanes};
+      stage.gather(from, stage.twiddles.data(), stage.groups, i == last ? to : line_after(i, space));
+      space.prefetcher.advance(length_);
     }
-    stages_[0].scatter(to, stages_[0].twiddles.data(), stages_[0].groups, from);
+  }
+
+  SDC_INLINE void scatter(float* from, Points to, Workspace& space) const {
+    for (Index i = stages_.size() - 1; i >= 0; --i) {
+      const Stage& stage = stages_[i];
+      const Points next = i > 0 ? Points{line_after(i - 1, space), stage.offsets.data(), kLanes} : to;
+      stage.scatter(next, stage.twiddles.data(), stage.groups, from);
+      space.prefetcher.advance(length_);
+      from = next.data;
+    }
   }
 
   Index length_, inner_, groups_;

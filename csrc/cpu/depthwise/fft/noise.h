@@ -25,12 +25,6 @@ SDC_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
 }
 
-SDC_INLINE bool any(IntVec mask) {
-  Simd<std::uint64_t, 2> merged{};
-  split_quads(bits_as<Vec>(mask), [&](int, Quad quad) SDC_LAMBDA { merged |= bits_as<decltype(merged)>(quad); });
-  return merged[0] | merged[1];
-}
-
 // To within 0.2%, and never 0: one step of Newton's method from half the exponent.
 SDC_INLINE Vec square_root(Vec value) {
   const Vec guess = bits_as<Vec>((magnitude(value) >> 1) + (127 << 22));
@@ -47,22 +41,25 @@ SDC_INLINE Vec hypotenuse(Vec a, Vec b) {
 struct Sizes {
   IntVec largest{};
   Bits under_least = ~Bits{};  // One less than the least magnitude but zero.
-  Vec squares{};
+  Vec sum{}, squares{};
 
   Vec peak() const { return bits_as<Vec>(largest); }
 
-  // Adds a row of values, which `value(i)` returns.
+  // Adds a row of values, which `next()` returns one by one.
   template <class F>
-  SDC_INLINE void add(Index count, F value) {
-    Sizes own{largest, under_least, {}};
-    Vec other_squares{};  // Two sums take turns, since each addition waits for the one before.
-    SDC_UNROLL_TWICE for (Index i = 0; i < count; ++i) {
-      const Vec v = value(i);
-      own.largest = larger(own.largest, magnitude(v));
-      own.under_least = smaller(own.under_least, bits_as<Bits>(magnitude(v)) - 1);
-      own.squares = std::exchange(other_squares, own.squares + v * v);
-    }
-    *this = {own.largest, own.under_least, squares + own.squares + other_squares};
+  SDC_INLINE void add(Index count, F next) {
+    IntVec most = largest;
+    Bits least = under_least;
+    Vec sums[2] = {}, energies[2] = {};  // Two of each take turns, since each addition waits for the one before.
+    const auto take = [&](int turn) SDC_LAMBDA {
+      const Vec value = next();
+      most = larger(most, magnitude(value));
+      least = smaller(least, bits_as<Bits>(magnitude(value)) - 1);
+      sums[turn] += value, energies[turn] += value * value;
+    };
+    for (; count >= 2; count -= 2) take(0), take(1);
+    if (count) take(0);
+    *this = {most, least, sum + (sums[0] + sums[1]), squares + (energies[0] + energies[1])};
   }
 };
 
@@ -80,7 +77,8 @@ inline Vec size_of_terms(const Sizes& a, const Sizes& b, Index count) {
 class Floor {
  public:
   // `energy` is the sum of the spectrum's squares, which is twice the mean square of the results.
-  Floor(Vec terms, Vec energy) : scale_(larger(magnitude(terms), magnitude(keep(energy != 0, 3 * square_root(energy))))) {}
+  Floor(Vec terms, Vec energy)
+      : scale_(larger(magnitude(terms), magnitude(keep(energy != 0, 3 * square_root(energy))))) {}
 
   Vec height() const { return bits_as<Vec>(scale_) * kOverScale; }
 
@@ -159,7 +157,8 @@ class PeakRange {
   // Whether one tile would dwarf another if this one joined them.
   bool is_torn_by(const Sizes& tile) const {
     constexpr std::int32_t kGap = Exponents::kGap << 23;
-    return any((tile.largest != 0) & (highest_ != 0) & ((tile.largest - kGap >= lowest_) | (highest_ - kGap >= tile.largest)));
+    return any((tile.largest != 0) & (highest_ != 0) &
+               ((tile.largest - kGap >= lowest_) | (highest_ - kGap >= tile.largest)));
   }
 
   void add(const Sizes& tile) {

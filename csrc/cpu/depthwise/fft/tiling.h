@@ -46,7 +46,8 @@ class Correlation {
   // The results of a tile that read any of these sources.
   Span readers(Span tile, Span read) const {
     const Steps at = sources(tile).at;
-    return tile & reach(-tile.begin * result_step_, result_step_, results_, {at[read.begin] - halo_, at[read.end - 1] + 1});
+    return tile &
+           reach(-tile.begin * result_step_, result_step_, results_, {at[read.begin] - halo_, at[read.end - 1] + 1});
   }
 
   // The shortest line for the whole axis. What wraps around may land on the padding at the other end.
@@ -128,7 +129,8 @@ inline Choice choose(const Layer& layer, const Correlation& down, const Correlat
   const std::vector<Option> rows = options(across, true);
   Choice best{{}, {}, INFINITY};
   for (const Option& column : options(down, false)) {
-    const double tile_rows = double(down.size()) / column.tiles, read_rows = column.tiles > 1 ? column.length : tile_rows;
+    const double tile_rows = double(down.size()) / column.tiles,
+                 read_rows = column.tiles > 1 ? column.length : tile_rows;
     for (const Option& row : rows) {
       const double points = column.length * row.length, tiles = double(layer.batch) * column.tiles * row.tiles;
       const double uncached = std::max(1 - kCachedFloats / (points * kComplex), 0.0);
@@ -162,19 +164,23 @@ class Tiling {
         count_(layer.batch * per_image_) {}
 
   Index count() const { return count_; }
-  Index most_rows() const { return std::min(column.length(), std::max(down.size(), down.sources({0, down.size()}).span.size())); }
+  Index most_rows() const {
+    return std::min(column.length(), std::max(down.size(), down.sources({0, down.size()}).span.size()));
+  }
   double cost() const { return choice_.cost; }
 
   Tile operator[](Index i) const {
     const Index columns = choice_.across.tiles, own = i % per_image_;
-    const Rect results{share(down.size(), choice_.down.tiles, own / columns), share(across.size(), columns, own % columns)};
+    const Rect results{share(down.size(), choice_.down.tiles, own / columns),
+                       share(across.size(), columns, own % columns)};
     return {i / per_image_, results, {down.sources(results.rows).span, across.sources(results.cols).span}};
   }
 
   // A part of an image's sources for each of its tiles, with no overlap.
   Rect share_of_sources(Index i) const {
     const Index columns = choice_.across.tiles, own = i % per_image_;
-    return {share(down.source_count(), choice_.down.tiles, own / columns), share(across.source_count(), columns, own % columns)};
+    return {share(down.source_count(), choice_.down.tiles, own / columns),
+            share(across.source_count(), columns, own % columns)};
   }
 
   const Correlation down, across;

@@ -1,0 +1,118 @@
+// The kernels of some blocks of groups, or their gradients, with a group in each lane.
+#pragma once
+
+#include "../core/problem.h"
+
+namespace sdc {
+
+// They are held as [block][filter]([channel][tap][kLanes], then the bias).
+class Kernels {
+ public:
+  static Index floats_of_filter(const Layer& l) { return checked_size({l.group_channels, l.taps(), kLanes}) + kLanes; }
+  static Index floats_of_block(const Layer& l) { return checked_size({l.group_filters, floats_of_filter(l)}); }
+
+  Kernels(const Problem& problem, const Taps& taps, Channels groups)
+      : p(problem),
+        taps_(taps),
+        groups_(groups),
+        kernel(p.taps() * kLanes),
+        filter(floats_of_filter(p)),
+        block(floats_of_block(p)) {}
+
+  Index blocks() const { return groups_.blocks(); }
+  Index floats() const { return blocks() * block; }
+
+  // Channel or filter `i` of each group, where a group has `size` of them.
+  Channels members(Index size, Index i = 0) const {
+    return {groups_.first * size + i, groups_.count, groups_.order, size};
+  }
+
+  // The radii of one filter of each group in a block. `radius` takes the filter's number in the layer.
+  template <class Radius>
+  IntVec radii(Index b, Index i, Radius radius) const {
+    const Channels filters = members(p.group_filters, i).part({b * kLanes, (b + 1) * kLanes});
+    std::int32_t found[kLanes];
+    for (Index lane = 0; lane < kLanes; ++lane) found[lane] = lane < filters.count ? radius(filters[lane]) : -1;
+    return sdc::load<IntVec>(found);
+  }
+
+  // The filter's radii in this sample, each the largest over its connections.
+  IntVec radii_in(Index sample, Index b, Index i) const {
+    const bool own = p.per == Per::kSample || p.radius_count() == p.filters();
+    if (p.radii && own && groups_.consecutive() && p.group_filters == 1 && (b + 1) * kLanes <= groups_.count) {
+      return sdc::load<IntVec>(p.radii + (p.per == Per::kSample ? sample * p.groups : 0) + groups_.first + b * kLanes);
+    }
+    return radii(b, i, [&](Index f) { return own ? p.radius(sample, f, 0) : p.widest(f); });
+  }
+
+  // Reads the weights and biases, with taps that are dead in every sample zeroed and the others scaled.
+  void load(float* to) const {
+    for (Index i = 0; i < p.group_filters; ++i) {
+      load_maps(p.w, 0, members(p.group_filters, i), weights(to, i));
+      const Maps bias = biases(to, i);
+      if (p.bias.data) load_maps(p.bias, 0, members(p.group_filters, i), bias);
+      for (Index b = 0; b < blocks() && !p.bias.data; ++b) sdc::store(bias.data + b * block, Vec{});
+    }
+    select(to);
+  }
+
+  // Writes the gradients of the weights and biases from those of what `load` makes.
+  void store_gradients(float* from) const {
+    select(from);
+    for (Index i = 0; i < p.group_filters; ++i) {
+      store_maps(p.dw, 0, members(p.group_filters, i), weights(from, i));
+      if (p.dbias.data) store_maps(p.dbias, 0, members(p.group_filters, i), biases(from, i));
+    }
+  }
+
+  // Copies the kernels with the taps that are dead in this sample zeroed. Other radii need no second selection.
+  void select_sample(Index sample, const float* from, float* to) const {
+    for (Index b = 0; b < blocks(); ++b) {
+      for (Index i = 0; i < p.group_filters; ++i, from += kLanes, to += kLanes) {
+        const IntVec radius = radii_in(sample, b, i);
+        for (Index channel = 0, taps = p.taps(); channel < p.group_channels; ++channel) {
+          for (Index tap = 0; tap < taps; ++tap, from += kLanes, to += kLanes) {
+            sdc::store(to, keep(radius >= taps_.ring(tap), sdc::load(from)));
+          }
+        }
+        sdc::store(to, sdc::load(from));
+      }
+    }
+  }
+
+  float* bias_of(float* data, Index i) const { return data + (i + 1) * filter - kLanes; }
+
+ private:
+  Maps weights(float* data, Index i) const { return {data + i * filter, p.w.bounds(), kernel, kLanes, block}; }
+  Maps biases(float* data, Index i) const { return {bias_of(data, i), p.bias.bounds(), 0, 0, block}; }
+
+  void select(float* data) const {
+    if (!p.radii && !p.scale) return;
+    for (Index b = 0; b < blocks(); ++b) {
+      for (Index i = 0; i < p.group_filters; ++i, data += filter) {
+        for (Index channel = 0; channel < p.group_channels; ++channel) {
+          const auto radius = [&](Index f) { return p.per == Per::kSample ? p.widest(f) : p.radius(0, f, channel); };
+          taps_.select(data + channel * kernel, kLanes,
+                       p.per == Per::kFilter ? radii_in(0, b, i) : radii(b, i, radius));
+        }
+      }
+    }
+  }
+
+  const Problem& p;
+  const Taps& taps_;
+  const Channels groups_;
+
+ public:
+  const Index kernel, filter, block;  // The floats of each.
+};
+
+// Adds `from` to `to`, and zeroes it.
+inline void move_sums(float* from, float* to, Index floats) {
+  for (Index i = 0; i < floats; i += kLanes) {
+    store(to + i, load(to + i) + load(from + i));
+    store(from + i, Vec{});
+  }
+}
+
+}  // namespace sdc

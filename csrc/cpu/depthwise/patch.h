@@ -1,0 +1,62 @@
+// A rectangle of one tensor's channels in the kernels' layout: where it lies if it can be, and otherwise staged.
+#pragma once
+
+#include "prefetch.h"
+
+namespace sdc {
+
+inline Maps cropped(const Maps& maps, Rect rect) {
+  return {maps.at(rect.rows.begin, rect.cols.begin), rect, maps.row, maps.pixel, maps.block};
+}
+
+class Patch {
+ public:
+  // A lane stands for a group of `planes` channels, the first of which `channels` names.
+  Patch(const View& view, Channels channels, Rect rect, Index planes = 1, bool may_stay = true)
+      : view_(view),
+        channels_(channels),
+        planes_(planes),
+        rect_(rect & view.bounds()),
+        stays_(may_stay && usable_in_place(view, channels)),
+        block_(spread(rect_.area() * kLanes)),
+        plane_(checked_size({channels.blocks(), block_})),
+        staged_({!stays_, planes, plane_}) {}
+
+  bool stays() const { return stays_; }
+  Index plane() const { return plane_; }
+
+  Maps maps(Index image, Index plane = 0) const {
+    if (stays_) return cropped(in_place(view_, image, channels_), rect_);
+    return {staged_ + plane * plane_, rect_, rect_.cols.size() * kLanes, kLanes, block_};
+  }
+
+  void load(Index image) const {
+    for (Index i = 0; !stays_ && i < planes_; ++i) load_maps(view_, image, channels(i), maps(image, i));
+  }
+  void store(Index image) const {
+    for (Index i = 0; !stays_ && i < planes_; ++i) store_maps(view_, image, channels(i), maps(image, i));
+  }
+
+ private:
+  Channels channels(Index i) const { return {channels_.first + i, channels_.count, channels_.order, channels_.step}; }
+
+  const View& view_;
+  const Channels channels_;
+  const Index planes_;
+  const Rect rect_;
+  const bool stays_;
+  const Index block_, plane_;
+  const Scratch staged_;
+};
+
+// In float16 the gradient of a filter with no taps overflows, and zero times that is NaN. So those lanes are zeroed.
+inline bool must_drop_lanes(const View& dy, IntVec radii) { return dy.dtype == Dtype::kFloat16 && any(radii < 0); }
+
+inline void drop_lanes(const Maps& dy, IntVec radii) {
+  for (Index y = dy.rect.rows.begin; y < dy.rect.rows.end; ++y) {
+    for (Index x = dy.rect.cols.begin; x < dy.rect.cols.end; ++x)
+      store(dy.at(y, x), keep(radii >= 0, load(dy.at(y, x))));
+  }
+}
+
+}  // namespace sdc

@@ -1,0 +1,87 @@
+// Fetches the cache lines that a task will need next, a few at a time while it computes.
+//
+// The hardware cannot foresee one block of channels out of each pixel, nor fetch ahead while the kernels work from
+// their own buffers. Asking for all the lines at once would only wait for them there.
+#pragma once
+
+#include "../core/pack.h"
+
+namespace sdc {
+
+class Prefetcher {
+ public:
+  // Forgets what has not been fetched.
+  void clear() { count_ = current_ = left_ = lines_ = 0; }
+
+  bool idle() const { return current_ == count_ && !left_; }
+
+  // Queues a rectangle of some channels, each with the others of its group. Up to three may wait.
+  void add(const View& view, Index image, Channels channels, Rect rect) {
+    const auto [rows, cols] = rect & view.bounds();
+    if (!view.data || rows.empty() || cols.empty()) return;
+    const Index bytes = view.element_bytes();
+    Loop loops[3] = {{cols.size(), view.pixel * bytes},
+                     {rows.size(), view.row * bytes},
+                     {channels.count * channels.step, view.channel * bytes, channels.order}};
+    if (view.channel == 1) std::rotate(loops, loops + 2, loops + 3);
+    if (loops[0].step != bytes || (channels.order && (view.channel == 1 || channels.step > 1))) return;
+    // Joins the innermost loop with those that continue it.
+    const auto merge = [&] {
+      for (int i = 0;
+           i < 2 && !loops[1].order && (loops[1].count == 1 || loops[1].step == loops[0].count * loops[0].step); ++i) {
+        loops[0].count *= loops[1].count, loops[1] = loops[2], loops[2] = {1, 0};
+      }
+    };
+    merge();
+    loops[0] = {ceil_div(loops[0].count * bytes, kLineBytes), kLineBytes};
+    if (loops[0].count == 1 && !loops[1].order) std::rotate(loops, loops + 1, loops + 3), merge();
+    const Index offset =
+        image * view.image + channels.first * view.channel + rows.begin * view.row + cols.begin * view.pixel;
+    queue_[count_++] = {view.at(offset), {loops[0], loops[1], loops[2]}, 0, 0};
+    lines_ += loops[0].count * loops[1].count * loops[2].count;
+  }
+
+  // Spreads what is queued over this many units of work.
+  void spread_over(Index work) { rate_ = ceil_div(lines_ << 8, std::max<Index>(work, 1)); }
+
+  // Called after each piece of work.
+  SDC_INLINE void advance(Index work) {
+    for (Index wanted = (work * rate_ + 255) >> 8; wanted > 0;) {
+      if (!left_ && !next_run()) return;
+      const Index count = std::min(wanted, left_), step = step_;
+      const char* at = at_;
+      for (Index i = 0; i < count; ++i, at += step) __builtin_prefetch(at, 0, 2);
+      at_ = at, left_ -= count, wanted -= count;
+    }
+  }
+
+ private:
+  static constexpr Index kLineBytes = kLineFloats * sizeof(float);
+
+  struct Loop {
+    Index count, step;
+    const int* order = nullptr;
+
+    Index operator[](Index i) const { return (order ? order[i] : i) * step; }
+  };
+  struct Box {
+    const char* first;
+    Loop loops[3];
+    Index middle, outer;
+  };
+
+  bool next_run() {
+    if (current_ == count_) return false;
+    Box& box = queue_[current_];
+    at_ = box.first + box.loops[1][box.middle] + box.loops[2][box.outer];
+    left_ = box.loops[0].count, step_ = box.loops[0].step;
+    if (++box.middle == box.loops[1].count) box.middle = 0, current_ += ++box.outer == box.loops[2].count;
+    return true;
+  }
+
+  Box queue_[3];
+  const char* at_ = nullptr;
+  Index count_ = 0, current_ = 0, left_ = 0, step_ = 0, lines_ = 0, rate_ = 0;
+};
+
+}  // namespace sdc

@@ -1,0 +1,137 @@
+// How the direct depthwise kernels cut a layer into tasks: chunks of blocks of groups, over ranges of regions.
+#pragma once
+
+#include "kernels.h"
+
+namespace sdc {
+
+// Task `i` in an order that takes one from each of `threads` equal ranges in turn. Threads that keep pace then stay in
+// a range each, far from one another's cache lines and where torch's operators leave them.
+inline Index dealt(Index i, Index count, Index threads) {
+  return share(count, threads, i % threads).begin + i / threads;
+}
+
+// Some outputs, and the tensors as they are seen from there.
+struct Piece {
+  Axis down;
+  View x, y, dx;
+  Span images;
+  Rect outputs;
+};
+
+class Schedule {
+ public:
+  Schedule(const Problem& problem, bool sorted)
+      : p(problem),
+        in_place_(!sorted && p.group_channels * p.group_filters == 1 && usable_in_place(p.x, {0, kLanes}) &&
+                  may_stay(p, p.x)),
+        residues_(count_residues()),
+        down_(residue(0).down),
+        unit_(p.x.interleaved() ? kLineFloats / kLanes : 1),
+        whole_blocks_(p.groups / kLanes),
+        whole_chunks_(count_whole_chunks()),
+        grid_(cut_regions()) {}
+
+  // Larger kernels reread their source often enough to repay a copy, the sooner if pixels crowd into few cache sets.
+  static bool may_stay(const Problem& p, const View& view) {
+    return p.taps() <= (view.pixel % 128 ? 13 * 13 : view.pixel % 512 ? 7 * 7 : view.pixel % 1024 ? 5 * 5 : 4 * 4);
+  }
+
+  // A last block that is not full cannot be used in place, so it is a chunk of its own.
+  Index chunks() const { return whole_chunks_ + (p.groups % kLanes != 0); }
+
+  Span groups_of(Index chunk) const {
+    if (chunk == whole_chunks_) return {whole_blocks_ * kLanes, p.groups};
+    const Span units = share(ceil_div(whole_blocks_, unit_), whole_chunks_, chunk);
+    return {units.begin * unit_ * kLanes, std::min(units.end * unit_, whole_blocks_) * kLanes};
+  }
+
+  Index regions() const { return residues_ * grid_.count(); }
+
+  Piece region(Index i) const {
+    Piece piece = residue(i % residues_);
+    const Region region = grid_[i / residues_];
+    piece.images = region.images, piece.outputs = region.rect & piece.y.bounds();
+    return piece;
+  }
+
+  // Into how many ranges the regions are cut, so that each thread has several tasks.
+  Index parts(Index least) const {
+    const Index wanted = p.threads == 1 ? 1 : ceil_div(kTasksPerThread * p.threads, std::max<Index>(whole_chunks_, 1));
+    return std::min(regions(), std::max(least, wanted));
+  }
+
+ private:
+  static constexpr Index kKernelFloats = 48 << 10;    // A chunk's kernels stay in the L2 cache.
+  static constexpr Index kSmallFloats = 8 << 10;      // Small staged maps stay in the L1 cache.
+  static constexpr Index kRegionFloats = 48 << 10;    // Larger ones stay in the L2 cache.
+  static constexpr Index kInPlaceFloats = 128 << 10;  // Unstaged, the output gradient stays there for its second use.
+  static constexpr Index kTasksPerThread = 4;         // Evens out skipping; each adds a set of sums.
+  static constexpr Index kRegionPixels = 4096;        // Bounds the length of a running sum.
+  static constexpr Index kFewPixels = 1024;           // With fewer, reading the weights is much of the work.
+
+  // Rows a dilation apart form a map of their own with no dilation, whose regions have a small halo.
+  Index count_residues() const {
+    const Axis& a = p.down;
+    const bool possible = a.stride == 1 && a.kernel > 1 && a.dilation <= std::min(a.in, a.out);
+    return possible && a.halo() >= 8 && a.out * p.across.out > kRegionPixels ? a.dilation : 1;
+  }
+
+  // The map of the output rows that leave this remainder.
+  Piece residue(Index first_output) const {
+    Piece piece{p.down, p.x, p.y, p.dx, {}, {}};
+    if (residues_ == 1) return piece;
+    const Index reach = first_output - p.down.padding, first_input = (reach % residues_ + residues_) % residues_;
+    const auto thin = [&](View& view, Index first) {
+      view = view.shifted(first * view.row);
+      view.height = ceil_div(view.height - first, residues_), view.row *= residues_;
+    };
+    thin(piece.x, first_input), thin(piece.dx, first_input), thin(piece.y, first_output);
+    piece.down = {piece.x.height, piece.y.height, p.down.kernel, 1, (first_input - reach) / residues_, 1};
+    return piece;
+  }
+
+  Index count_whole_chunks() const {
+    const Index row = kLanes * std::max(p.group_channels, p.group_filters) * p.across.in;
+    Index blocks = kKernelFloats / Kernels::floats_of_block(p);
+    if (!p.x.interleaved()) {
+      blocks = std::min(blocks, kSmallFloats / (row * down_.in));
+    } else if (!in_place_) {
+      blocks = std::min(blocks, kRegionFloats / (row * std::min(down_.in, 2 * down_.halo() + 1)));
+    }
+    const Index units = ceil_div(whole_blocks_, unit_), count = ceil_div(units, std::max<Index>(blocks / unit_, 1));
+    const Index pixels = p.batch * p.down.out * p.across.out;
+    const bool by_groups = pixels < kFewPixels && (deals_evenly(units, p.threads) || 8 * pixels < kFewPixels);
+    return by_groups ? std::min(round_up(count, p.threads), units) : count;
+  }
+
+  Grid cut_regions() const {
+    const Axis &down = down_, &across = p.across;
+    const double strides = std::min(down.stride, down.in) * std::min(across.stride, across.in);
+    const double pixel =
+        round_up(groups_of(0).size(), kLanes) * std::max<double>(p.group_channels * strides, p.group_filters);
+    // Staging copies the halo again for each region, so it should be a small part.
+    const auto outputs_of = [](const Axis& axis, Index halos, Index least) {
+      return std::min(axis.out, std::max(ceil_div(halos * axis.halo(), axis.stride) + 1, least));
+    };
+    const Index rows = in_place_ ? 4 : outputs_of(down, 4, 1);
+    const Index least = std::min(rows, down.out) * outputs_of(across, 4, 128);
+    const Index most = std::max(kRegionPixels, in_place_ ? 0 : outputs_of(down, 1, 1) * outputs_of(across, 2, 1));
+    const Index floats = in_place_ && p.y.interleaved() ? kInPlaceFloats : kRegionFloats;
+    Index limit = std::min(std::max<Index>(floats / pixel, least), most);
+    // Small maps are staged one at a time, so a region of many costs no memory.
+    if (limit >= down.out * across.out) limit = std::max(limit, kFewPixels);
+    return Grid(p.batch, down.out, across.out, limit, most > kRegionPixels ? outputs_of(down, 1, 1) : rows)
+        .balance(p.threads, residues_ * std::max<Index>(whole_chunks_, 1));
+  }
+
+  const Problem& p;
+  const bool in_place_;
+  const Index residues_;
+  const Axis down_;
+  const Index unit_;  // The blocks that share a cache line stay together.
+  const Index whole_blocks_, whole_chunks_;
+  const Grid grid_;
+};
+
+}  // namespace sdc
