@@ -1,8 +1,9 @@
 // What all kernels share: their arguments, number formats, vector access, and the geometry of taps and rings.
 //
-// A kernel is compiled for one problem. sdc_fast/backends/cuda/plans.py puts the element type T, the integer type
-// Offset, and each upper-case constant that is not defined in these files ahead of the source. Only the batch size and
-// the number of splits arrive at run time. Nothing from the CUDA toolkit is included, so NVRTC alone builds it.
+// A kernel is compiled for one layer. sdc_fast/backends/cuda/program.py puts the element type T, the integer types
+// Offset and Unsigned, and each upper-case constant that is not defined in these files ahead of the source. The batch
+// size arrives at run time, and so does each size of the maps whose constant is 0. Nothing from the CUDA toolkit is
+// included, so NVRTC alone builds it.
 //
 // The forward pass reads "source" maps x and writes "target" maps y. The input gradient is the same loop with
 // TRANSPOSED set: its source is dy and its target dx. The weight gradient reads x as source and dy as target.
@@ -23,6 +24,7 @@ struct Arguments {
   void* result;
   long long batch;
   long long splits;  // How many blocks share the tiles of the same channels.
+  long long sizes[4];  // The source's height and width, and then the target's.
 };
 
 constexpr int WARP = 32;
@@ -116,6 +118,57 @@ INLINE float element(const void* maps, Offset offset, bool wanted = true) {
   return widen(fetch<1>(static_cast<const T*>(maps), offset, wanted).at[0]);
 }
 
+// Start to read N floats if `at` is below `limit`, and otherwise leave `values` as they are. The test is one instruction,
+// and the compiler may not put the read off until the values are needed.
+template <int N>
+INLINE void load_below(float* values, const float* from, unsigned at, unsigned limit) {
+#ifdef __CUDA_ARCH__
+  if constexpr (N == 1) {
+    asm volatile("{ .reg .pred p; setp.lt.u32 p, %2, %3; @p ld.global.nc.f32 %0, [%1]; }"
+                 : "+f"(values[0])
+                 : "l"(from), "r"(at), "r"(limit));
+  } else if constexpr (N == 2) {
+    asm volatile("{ .reg .pred p; setp.lt.u32 p, %3, %4; @p ld.global.nc.v2.f32 {%0, %1}, [%2]; }"
+                 : "+f"(values[0]), "+f"(values[1])
+                 : "l"(from), "r"(at), "r"(limit));
+  } else {
+    asm volatile("{ .reg .pred p; setp.lt.u32 p, %5, %6; @p ld.global.nc.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+f"(values[0]), "+f"(values[1]), "+f"(values[2]), "+f"(values[3])
+                 : "l"(from), "r"(at), "r"(limit));
+  }
+#else
+  if (at >= limit) return;
+  const Pack<float, N> pack = {__ldg(reinterpret_cast<const typename Pack<float, N>::Bits*>(from))};
+  for (int i = 0; i < N; ++i) values[i] = pack.at[i];
+#endif
+}
+
+// An address from which others lie at constant distances, which load and store instructions take for free. The sum is
+// hidden from the optimizer, which would add the distances first, outside the loop, at two registers each.
+template <class Element>
+INLINE Element* anchor(Element* maps, Offset corner) {
+  Element* address = maps + corner;
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
+// The same value, which the optimizer cannot see to be the same. What follows from it is then worked out where it is
+// needed, and does not wait in registers from before a loop.
+template <class Integer>
+INLINE Integer afresh(Integer value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Integer) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
+  return value;
+}
+
 template <int N>
 INLINE void store(T* to, const float* values) {
   Pack<T, N> pack;
@@ -146,10 +199,16 @@ INLINE void write_shared(float* to, const float* values) {
   }
 }
 
+// A barrier for the whole block, which different warps may reach at different places in the source. `event` names what
+// they wait for, and the emulator checks that all agree on it.
+#ifdef __CUDA_ARCH__
+INLINE void meet(int event) { asm volatile("bar.sync 0;" ::: "memory"); }
+#endif
+
 // Geometry.
 
 // How target position `at` and tap `tap` find their source position along one axis.
-template <int SOURCE, int SIZE, int STRIDE, int PADDING, int DILATION>
+template <int SIZE, int STRIDE, int PADDING, int DILATION>
 struct Axis {
   // A strided input gradient meets a source position only at every TAP_STEP-th tap, each SOURCE_STEP further on.
   static constexpr int TAP_STEP = TRANSPOSED ? STRIDE / gcd(STRIDE, DILATION) : 1;
@@ -159,7 +218,6 @@ struct Axis {
   static constexpr int source(int at, int tap) {
     return TRANSPOSED ? (at + PADDING - tap * DILATION) / STRIDE : at * STRIDE - PADDING + tap * DILATION;
   }
-  static constexpr bool inside(int position) { return unsigned(position) < unsigned(SOURCE); }
   // How far the source moves when the target moves by `steps`, which if TRANSPOSED is a multiple of the stride.
   static constexpr int shift(int steps) { return TRANSPOSED ? steps / STRIDE : steps * STRIDE; }
   static constexpr int lowest(int at) {
@@ -172,27 +230,36 @@ struct Axis {
   static constexpr int last_live(int radius) { return SIZE - 1 - first_live(radius); }
 };
 
-using Rows = Axis<SOURCE_H, KERNEL_H, STRIDE_H, PADDING_H, DILATION_H>;
-using Columns = Axis<SOURCE_W, KERNEL_W, STRIDE_W, PADDING_W, DILATION_W>;
+using Rows = Axis<KERNEL_H, STRIDE_H, PADDING_H, DILATION_H>;
+using Columns = Axis<KERNEL_W, STRIDE_W, PADDING_W, DILATION_W>;
 
 constexpr int OUTER_RING = (greater(KERNEL_H, KERNEL_W) - 1) / 2;
 constexpr int ring_of(int tap) { return greater(Rows::ring(tap / KERNEL_W), Columns::ring(tap % KERNEL_W)); }
 
-template <int DEPTH, int HEIGHT, int WIDTH>
+template <int DEPTH, int HEIGHT, int WIDTH, int SIZES>
 struct Maps {
-  static constexpr int H = HEIGHT, W = WIDTH;
-  static constexpr Offset offset(Offset sample, int channel, int row, int column) {
-    return CHANNELS_LAST ? ((sample * H + row) * W + column) * DEPTH + channel
-                         : ((sample * DEPTH + channel) * H + row) * W + column;
+  static constexpr int PIXEL_PITCH = CHANNELS_LAST ? DEPTH : 1;
+  static INLINE int height(const Arguments& args) { return HEIGHT ? HEIGHT : int(args.sizes[SIZES]); }
+  static INLINE int width(const Arguments& args) { return WIDTH ? WIDTH : int(args.sizes[SIZES + 1]); }
+  static INLINE bool has_row(const Arguments& args, int row) { return unsigned(row) < unsigned(height(args)); }
+  static INLINE bool has_column(const Arguments& args, int column) { return unsigned(column) < unsigned(width(args)); }
+  static INLINE Offset offset(const Arguments& args, Offset sample, int channel, int row, int column) {
+    return CHANNELS_LAST ? ((sample * height(args) + row) * width(args) + column) * DEPTH + channel
+                         : ((sample * DEPTH + channel) * height(args) + row) * width(args) + column;
   }
 };
 
-using Source = Maps<TRANSPOSED ? FILTERS : CHANNELS, SOURCE_H, SOURCE_W>;
-using Target = Maps<TRANSPOSED ? CHANNELS : FILTERS, TARGET_H, TARGET_W>;
+using Source = Maps<TRANSPOSED ? FILTERS : CHANNELS, SOURCE_H, SOURCE_W, 0>;
+using Target = Maps<TRANSPOSED ? CHANNELS : FILTERS, TARGET_H, TARGET_W, 2>;
 
-constexpr Offset weight_offset(int filter, int channel, int tap) {
-  return CHANNELS_LAST ? (Offset(filter) * TAPS + tap) * GROUP_CHANNELS + channel
+constexpr Offset weight_offset(int filter, int channel, int tap, bool channels_last = CHANNELS_LAST) {
+  return channels_last ? (Offset(filter) * TAPS + tap) * GROUP_CHANNELS + channel
                        : (Offset(filter) * GROUP_CHANNELS + channel) * TAPS + tap;
+}
+
+// A kernel may keep its partial sums channels-last when the weight is not.
+constexpr Offset partial_offset(int filter, int channel, int tap) {
+  return weight_offset(filter, channel, tap, PARTIALS_CHANNELS_LAST);
 }
 
 // Radii.
@@ -252,9 +319,16 @@ struct Corner {
 
 template <int TILE_SAMPLES, int TILE_H, int TILE_W>
 struct Tiling {
-  static constexpr int DOWN = ceil_div(TARGET_H, TILE_H), ACROSS = ceil_div(TARGET_W, TILE_W);
-  static INLINE Offset count(Offset batch) { return (batch + TILE_SAMPLES - 1) / TILE_SAMPLES * DOWN * ACROSS; }
-  static INLINE Corner corner(Offset tile) {
-    return {tile / ACROSS / DOWN * TILE_SAMPLES, int(tile / ACROSS % DOWN) * TILE_H, int(tile % ACROSS) * TILE_W};
+  unsigned down, across;
+
+  INLINE Tiling(const Arguments& args)
+      : down(unsigned(Target::height(args) + TILE_H - 1) / TILE_H),
+        across(unsigned(Target::width(args) + TILE_W - 1) / TILE_W) {}
+  INLINE Offset count(const Arguments& args) const {
+    return Unsigned(args.batch + TILE_SAMPLES - 1) / TILE_SAMPLES * down * across;
+  }
+  INLINE Corner corner(Unsigned tile) const {
+    const Unsigned line = tile / across, stack = line / down;
+    return {Offset(stack) * TILE_SAMPLES, int(line - stack * down) * TILE_H, int(tile - line * across) * TILE_W};
   }
 };

@@ -12,6 +12,9 @@ constexpr int BLOCK_CHANNELS = LANES * VECTOR;
 constexpr int CHANNEL_BLOCKS = ceil_div(CHANNELS, BLOCK_CHANNELS);
 
 using Tiles = Tiling<1, TILE_H, TILE_W>;
+// What is known of the tiles if the sizes are.
+constexpr bool WHOLE_TILES_DOWN = TARGET_H && TARGET_H % TILE_H == 0, ONE_DOWN = TARGET_H && TARGET_H <= TILE_H;
+constexpr bool WHOLE_TILES_ACROSS = TARGET_W && TARGET_W % TILE_W == 0, ONE_ACROSS = TARGET_W && TARGET_W <= TILE_W;
 
 struct Lane {
   int first_channel;  // The block's.
@@ -31,10 +34,10 @@ struct Lane {
   // from merging the copies' loads, which would overflow the registers.
   template <class Visit>
   INLINE void for_tiles(const Arguments& args, int radius, Visit visit) const {
-    const Offset tiles = channel() < CHANNELS ? Tiles::count(args.batch) : 0, step = Offset(args.splits) * WORKERS;
+    const Offset tiles = channel() < CHANNELS ? Tiles(args).count(args) : 0, step = Offset(args.splits) * WORKERS;
     with_radius(greater(radius, 0), [&](auto covered) {
       ROLLED for (Offset tile = split * WORKERS + worker; tile < tiles; tile += step) {
-        visit(covered, Tiles::corner(tile));
+        visit(covered, Tiles(args).corner(tile));
       }
     });
   }
@@ -54,18 +57,6 @@ struct Lane {
   INLINE bool has_taps(const int* radii) const { return radii[slot] >= 0 || radii[slot + VECTOR - 1] >= 0; }
 };
 
-// A tile's corner in `maps`. Its pixels lie at constant distances from there, which load instructions take for free.
-// The sum is hidden from the optimizer, which would add the distances first, outside the loop, at two registers each.
-template <class Element>
-INLINE Element* anchor(Element* maps, Offset corner) {
-  Element* address = maps + corner;
-#ifdef __CUDA_ARCH__
-  asm("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
-#endif
-  return address;
-}
-
 INLINE void read_channels(float* values, const T* address, bool wanted) {
   const Pack<T, VECTOR> pack = fetch<VECTOR>(address, 0, wanted);
   UNROLLED for (int v = 0; v < VECTOR; ++v) values[v] = widen(pack.at[v]);
@@ -73,40 +64,41 @@ INLINE void read_channels(float* values, const T* address, bool wanted) {
 
 // Call visit(row, column, address, inside) for each pixel of a tile in one channel of the target.
 template <class Element, class Visit>
-INLINE void for_pixels(Element* target, Corner tile, int channel, Visit visit) {
-  Element* const base = anchor(target, Target::offset(tile.sample, channel, tile.row, tile.column));
+INLINE void for_pixels(const Arguments& args, Element* target, Corner tile, int channel, Visit visit) {
+  Element* const base = anchor(target, Target::offset(args, tile.sample, channel, tile.row, tile.column));
   UNROLLED for (int row = 0; row < TILE_H; ++row) {
     UNROLLED for (int column = 0; column < TILE_W; ++column) {
-      const bool inside = (TARGET_H % TILE_H == 0 || tile.row + row < TARGET_H) &&
-                          (TARGET_W % TILE_W == 0 || tile.column + column < TARGET_W);
-      visit(row, column, base + Target::offset(0, 0, row, column), inside);
+      const bool inside = (row == 0 || WHOLE_TILES_DOWN || Target::has_row(args, tile.row + row)) &&
+                          (column == 0 || WHOLE_TILES_ACROSS || Target::has_column(args, tile.column + column));
+      visit(row, column, base + Target::offset(args, 0, 0, row, column), inside);
     }
   }
 }
 
-// Say whether position `at` of a tile that starts at `shift` is on the source. Most are in every tile, up to the last,
-// and then take no test.
+// Say whether position `at` of a tile that starts at `shift` is on the source. If the target's size is known, most are
+// in every tile, up to the last, and then take no test.
 template <class Along>
-constexpr bool on_source(int at, int shift, int last_tile) {
-  return (at >= 0 && Along::inside(Along::shift(last_tile) + at)) || Along::inside(shift + at);
+constexpr bool on_source(int at, int shift, int source, int known_target, int tile) {
+  const bool always = known_target && at >= 0 && Along::shift((known_target - 1) / tile * tile) + at < source;
+  return always || unsigned(shift + at) < unsigned(source);
 }
 
 // Call product(row, column, tap, v, value) for each pixel of a tile, each tap that RADIUS keeps and each of the
 // thread's channels v. Loads of values that go unused are compiled away, and so are products with padding that is
 // known.
 template <int RADIUS, class Product>
-INLINE void slide(Constant<RADIUS>, const T* source, Corner tile, int channel, bool wanted, Product product) {
+INLINE void slide(Constant<RADIUS>, const Arguments& args, Corner tile, int channel, bool wanted, Product product) {
   constexpr int TOP = Rows::lowest(0), BOTTOM = Rows::highest(TILE_H - 1);
   constexpr int LEFT = Columns::lowest(0), WINDOW = greater(1, Columns::highest(TILE_W - 1) + 1 - LEFT);
   const int row_shift = Rows::shift(tile.row), column_shift = Columns::shift(tile.column);
-  const T* const base = anchor(source, Source::offset(tile.sample, channel, row_shift, column_shift));
+  const T* const base = anchor(args.source, Source::offset(args, tile.sample, channel, row_shift, column_shift));
   UNROLLED for (int from = TOP; from <= BOTTOM; ++from) {
-    if (Tiles::DOWN == 1 && !Rows::inside(from)) continue;
+    if (ONE_DOWN && !Source::has_row(args, from)) continue;
     float window[WINDOW][VECTOR];
     UNROLLED for (int i = 0; i < WINDOW; ++i) {
-      const bool inside = wanted && on_source<Rows>(from, row_shift, (Tiles::DOWN - 1) * TILE_H) &&
-                          on_source<Columns>(LEFT + i, column_shift, (Tiles::ACROSS - 1) * TILE_W);
-      read_channels(window[i], base + Source::offset(0, 0, from, LEFT + i), inside);
+      const bool inside = wanted && on_source<Rows>(from, row_shift, Source::height(args), TARGET_H, TILE_H) &&
+                          on_source<Columns>(LEFT + i, column_shift, Source::width(args), TARGET_W, TILE_W);
+      read_channels(window[i], base + Source::offset(args, 0, 0, from, LEFT + i), inside);
     }
     UNROLLED for (int row = 0; row < TILE_H; ++row) {
       const int reach = TRANSPOSED ? row + PADDING_H - from * STRIDE_H : from + PADDING_H - row * STRIDE_H;
@@ -115,7 +107,7 @@ INLINE void slide(Constant<RADIUS>, const T* source, Corner tile, int channel, b
       UNROLLED for (int across = Columns::first_live(RADIUS); across <= Columns::last_live(RADIUS); ++across) {
         UNROLLED for (int column = 0; column < TILE_W; ++column) {
           const int at = Columns::source(column, across);
-          if (!Columns::meets(column, across) || (Tiles::ACROSS == 1 && !Columns::inside(at))) continue;
+          if (!Columns::meets(column, across) || (ONE_ACROSS && !Source::has_column(args, at))) continue;
           UNROLLED for (int v = 0; v < VECTOR; ++v) {
             product(row, column, down * KERNEL_W + across, v, window[at - LEFT][v]);
           }

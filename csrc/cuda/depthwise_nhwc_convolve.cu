@@ -29,10 +29,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) depthwise_nhwc
 
   lane.for_tiles(args, largest, [&](auto covered, Corner tile) {
     float sums[TILE_H][TILE_W][VECTOR] = {};
-    slide(covered, args.source, tile, lane.channel(), wanted, [&](int row, int column, int tap, int v, float value) {
+    slide(covered, args, tile, lane.channel(), wanted, [&](int row, int column, int tap, int v, float value) {
       sums[row][column][v] = fmaf(value, weights[tap][v], sums[row][column][v]);
     });
-    for_pixels(static_cast<T*>(args.result), tile, lane.channel(), [&](int row, int column, T* address, bool inside) {
+    T* const result = static_cast<T*>(args.result);
+    for_pixels(args, result, tile, lane.channel(), [&](int row, int column, T* address, bool inside) {
       float values[VECTOR];
       // A filter with no taps may have been loaded along with its neighbour, and its float16 dy may have overflowed.
       UNROLLED for (int v = 0; v < VECTOR; ++v) {

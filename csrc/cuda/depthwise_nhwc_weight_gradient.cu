@@ -16,12 +16,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) depthwise_nhwc
   float sums[TAPS + 1][VECTOR] = {};  // The last is for the bias.
   lane.for_tiles(args, largest, [&](auto covered, Corner tile) {
     float dy[TILE_H][TILE_W][VECTOR], tile_sum[VECTOR] = {};
-    for_pixels(gradient, tile, lane.channel(), [&](int row, int column, const T* address, bool inside) {
+    for_pixels(args, gradient, tile, lane.channel(), [&](int row, int column, const T* address, bool inside) {
       float* const values = dy[row][column];
       read_channels(values, address, inside && (wanted || args.bias));
       UNROLLED for (int v = 0; v < VECTOR; ++v) tile_sum[v] += values[v];
     });
-    slide(covered, args.source, tile, lane.channel(), wanted, [&](int row, int column, int tap, int v, float value) {
+    slide(covered, args, tile, lane.channel(), wanted, [&](int row, int column, int tap, int v, float value) {
       sums[tap][v] = fmaf(value, dy[row][column][v], sums[tap][v]);
     });
     UNROLLED for (int v = 0; v < VECTOR; ++v) sums[TAPS][v] += tile_sum[v];
@@ -36,6 +36,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) depthwise_nhwc
     const int slot = item / (TAPS + 1), i = item % (TAPS + 1), filter = lane.first_channel + slot;
     float total = 0.0f;
     UNROLLED for (int worker = 0; worker < WORKERS; ++worker) total += gathered[worker][slot * PITCH + i];
-    if (filter < FILTERS) partials[i < TAPS ? weight_offset(filter, 0, i) : WEIGHTS + filter] = total;
+    if (filter < FILTERS) partials[i < TAPS ? partial_offset(filter, 0, i) : WEIGHTS + filter] = total;
   }
 }

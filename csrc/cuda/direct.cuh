@@ -9,7 +9,7 @@
 
 constexpr int TILE_COLUMNS = TILE_STRIPS * STRIP;
 constexpr int TILE_SLOTS = TILE_SAMPLES * TILE_ROWS * TILE_STRIPS;
-constexpr bool WHOLE_ROW = STRIP >= TARGET_W;
+constexpr bool WHOLE_ROW = TARGET_W && STRIP >= TARGET_W;
 // A block serves TEAMS x DEPTH target channels. A team is whole warps, and each of its threads serves the same DEPTH.
 constexpr int TEAM_THREADS = THREADS / TEAMS;
 constexpr int BLOCK_DEPTH = TEAMS * DEPTH;
@@ -40,7 +40,7 @@ struct Box {
 
   // Fill the box from `corner` on, with zeros outside the maps. `channel_at` gives -1 for a channel that is not wanted.
   template <class ChannelAt>
-  static INLINE void stage(float* box, const T* maps, Offset batch, Corner corner, ChannelAt channel_at) {
+  static INLINE void stage(float* box, const Arguments& args, const T* maps, Corner corner, ChannelAt channel_at) {
     ROLLED for (unsigned round = 0; round < ROUNDS; ++round) {
       Pack<T, VECTOR> packs[IN_FLIGHT][BUNDLE];
       int places[IN_FLIGHT];
@@ -51,12 +51,12 @@ struct Box {
         const int slot = CHANNELS_LAST ? item % BUNDLES : lesser(item / PER_CHANNEL, BUNDLES - 1);
         const int across = pixel % ACROSS * VECTOR, down = pixel / ACROSS % ROWS, deep = pixel / (ACROSS * ROWS);
         const int row = corner.row + down, column = corner.column + across;
-        const bool inside =
-            item < ITEMS && corner.sample + deep < batch && row < Tensor::H && unsigned(column) < unsigned(Tensor::W);
-        const Offset offset = Tensor::offset(corner.sample + deep, 0, row, column);
+        const bool inside = item < ITEMS && corner.sample + deep < Offset(args.batch) &&
+                            Tensor::has_row(args, row) && Tensor::has_column(args, column);
+        const Offset offset = Tensor::offset(args, corner.sample + deep, 0, row, column);
         UNROLLED for (int b = 0; b < BUNDLE; ++b) {
           const int channel = channel_at(slot + b * BUNDLES);
-          packs[i][b] = fetch<VECTOR>(maps, offset + Tensor::offset(0, channel, 0, 0), inside && channel >= 0);
+          packs[i][b] = fetch<VECTOR>(maps, offset + Tensor::offset(args, 0, channel, 0, 0), inside && channel >= 0);
         }
         places[i] = item < ITEMS ? index(slot, deep, down, across) : -1;
       }
@@ -88,7 +88,7 @@ INLINE void slide(const float* patch_row, Product product) {
   UNROLLED for (int tap = Columns::first_live(RADIUS); tap <= Columns::last_live(RADIUS); ++tap) {
     UNROLLED for (int pixel = 0; pixel < STRIP; ++pixel) {
       const int column = Columns::source(pixel, tap);
-      const bool padding = WHOLE_ROW && (pixel >= TARGET_W || !Columns::inside(column));
+      const bool padding = WHOLE_ROW && (pixel >= TARGET_W || column < 0 || column >= SOURCE_W);
       if (Columns::meets(pixel, tap) && !padding) product(pixel, tap, window[column - PATCH_LEFT]);
     }
   }

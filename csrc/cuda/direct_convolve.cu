@@ -65,8 +65,9 @@ INLINE void write_results(const float (&sums)[DEPTH][STRIP], float* results, con
     const Offset sample = tile.sample + at.sample;
     const int channel = targets[target], row = tile.row + at.row, column = tile.column + at.column;
     if (channel < 0 || at.sample >= TILE_SAMPLES || sample >= Offset(args.batch)) return;
-    if (row >= TARGET_H || column >= TARGET_W) return;
-    store<decltype(count)::VALUE>(static_cast<T*>(args.result) + Target::offset(sample, channel, row, column), values);
+    if (row >= Target::height(args) || column >= Target::width(args)) return;
+    const Offset offset = Target::offset(args, sample, channel, row, column);
+    store<decltype(count)::VALUE>(static_cast<T*>(args.result) + offset, values);
   };
   UNROLLED for (int turn = 0; turn < (TURNS_BY_PIXEL ? STRIP : DEPTH); ++turn) {
     __syncthreads();  // Everyone has read the last chunk, or the last turn.
@@ -105,16 +106,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_convolv
 
   // Blocks that run together read the same pixels.
   const int first_target = blockIdx.x % GROUP_BLOCKS * BLOCK_DEPTH, group = blockIdx.x / GROUP_BLOCKS % GROUPS;
-  const Corner tile = Tiles::corner(blockIdx.x / GROUP_BLOCKS / GROUPS), corner = patch_corner(tile);
+  const Corner tile = Tiles(args).corner(blockIdx.x / GROUP_BLOCKS / GROUPS), corner = patch_corner(tile);
   const int thread = threadIdx.x, team = threadIdx.x / TEAM_THREADS;
   const Strip strip = strip_at(threadIdx.x % TEAM_THREADS);
   const int row = tile.row + strip.row;
 
   // The kernel rows that put this strip on the source, not on padding. A thread with no strip has none.
   int first_tap = KERNEL_H, last_tap = -1;
-  if (strip.sample < TILE_SAMPLES && row < TARGET_H) {
+  if (strip.sample < TILE_SAMPLES && row < Target::height(args)) {
     UNROLLED for (int tap = 0; tap < KERNEL_H; ++tap) {
-      if (!Rows::meets(row, tap) || !Rows::inside(Rows::source(row, tap))) continue;
+      if (!Rows::meets(row, tap) || !Source::has_row(args, Rows::source(row, tap))) continue;
       first_tap = lesser(first_tap, tap), last_tap = tap;
     }
   }
@@ -137,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_convolv
     }
     __syncthreads();  // The radii are there, and everyone has read the last chunk.
     if (!TRANSPOSED && radii[0] < 0) break;
-    Patch::stage(patch, args.source, args.batch, corner, [&](int source) {
+    Patch::stage(patch, args, args.source, corner, [&](int source) {
       return (TRANSPOSED ? chunk_radii[source] >= 0 : start + source < GROUP_SOURCES) ? first_source + source : -1;
     });
     stage_weights(weights, args, group, start, targets, chunk_radii);

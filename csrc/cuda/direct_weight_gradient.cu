@@ -38,15 +38,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_
   for (int i = threadIdx.x; i < WINDOW; i += THREADS) memory[ZEROS + i] = 0.0f;
 
   float sums[DEPTH][OWN_TAPS + 1] = {};  // The last is for the bias.
-  const Offset tiles = Tiles::count(args.batch);
+  const Offset tiles = Tiles(args).count(args);
   ROLLED for (Offset index = split; index < tiles; index += Offset(args.splits)) {
     __syncthreads();  // The filters are sorted, and everyone has read the last tile.
     if (radii[0] < 0 && !with_bias) break;
-    const Corner tile = Tiles::corner(index), corner = patch_corner(tile);
-    Patch::stage(memory, args.source, args.batch, corner, [&](int slot) {
+    const Corner tile = Tiles(args).corner(index), corner = patch_corner(tile);
+    Patch::stage(memory, args, args.source, corner, [&](int slot) {
       return first_channel + slot < GROUP_CHANNELS ? group * GROUP_CHANNELS + first_channel + slot : -1;
     });
-    Gradient::stage(memory + DY, static_cast<const T*>(args.other), args.batch, tile,
+    Gradient::stage(memory + DY, args, static_cast<const T*>(args.other), tile,
                     [&](int slot) { return filters[slot]; });
     __syncthreads();  // The tile is complete.
 
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_
     const auto read_dy = [&](float* dy, int d, int sample, int row, int column) {
       read_shared<STRIP, DY_ALIGNED>(dy, memory + DY + Gradient::index(team * DEPTH + d, sample, row, column));
     };
-    const int rows = lesser(TILE_ROWS, TARGET_H - tile.row);
+    const int rows = lesser(TILE_ROWS, Target::height(args) - tile.row);
     if (with_bias && channel == 0 && part == 0) {
       for_strips(0, rows, [&](int sample, int row, int column) {
         UNROLLED for (int d = 0; d < DEPTH; ++d) {
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_
       // Only the rows that put this thread's taps on the source, and none if they are dead.
       const int top = Rows::source(tile.row, part);
       begin = lesser(rows, greater(0, ceil_div(-top, STRIDE_H)));
-      end = Rows::ring(part) <= radius ? lesser(end, greater(0, ceil_div(SOURCE_H - top, STRIDE_H))) : 0;
+      end = Rows::ring(part) <= radius ? lesser(end, greater(0, ceil_div(Source::height(args) - top, STRIDE_H))) : 0;
     }
     with_radius(radius, [&](auto covered) {
       constexpr int RADIUS = decltype(covered)::VALUE;
@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_
             const int source = Rows::source(tile.row + row, part * OWN_ROWS + own);
             const int pixels = Patch::index(channel, sample, source - corner.row, Columns::shift(column));
             // The windows are the same for each d, and the compiler reads them once.
-            slide<RADIUS>(memory + (OWN_ROWS == 1 || Rows::inside(source) ? pixels : ZEROS),
+            slide<RADIUS>(memory + (OWN_ROWS == 1 || Source::has_row(args, source) ? pixels : ZEROS),
                           [&](int pixel, int tap, float value) {
                             float& sum = sums[d][own * KERNEL_W + tap];
                             sum = fmaf(value, dy[pixel], sum);
@@ -118,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_
     ROLLED for (unsigned item = member; item < CHUNK * TAPS; item += TEAM_THREADS) {
       const int c = CHANNELS_LAST ? item % CHUNK : item / TAPS, tap = CHANNELS_LAST ? item / CHUNK : item % TAPS;
       if (first_channel + c < GROUP_CHANNELS) {
-        partials[weight_offset(filter, first_channel + c, tap)] =
+        partials[partial_offset(filter, first_channel + c, tap)] =
             total(tap % OWN_TAPS, team * TEAM_THREADS + tap / OWN_TAPS * SLICES * CHUNK + c);
       }
     }

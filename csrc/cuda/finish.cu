@@ -12,11 +12,15 @@ constexpr int RUN = 64;
 extern "C" __global__ void __launch_bounds__(THREADS) finish(const Arguments args) {
   __shared__ float shares[SHARES][BLOCK_ELEMENTS];
   const int slot = threadIdx.x % BLOCK_ELEMENTS, share = threadIdx.x / BLOCK_ELEMENTS, splits = args.splits;
-  const Offset element = Offset(blockIdx.x) * BLOCK_ELEMENTS + slot;
-  const bool is_weight = element < WEIGHTS;
-  const int ring = ring_of(CHANNELS_LAST ? element / GROUP_CHANNELS % TAPS : element % TAPS);
-  const bool live = is_weight ? ring <= radius_of(args, element / (Offset(GROUP_CHANNELS) * TAPS))
-                              : args.bias && element < PARTIALS;
+  const Offset item = Offset(blockIdx.x) * BLOCK_ELEMENTS + slot;
+  const bool is_weight = item < WEIGHTS;
+  // Where the two orders differ, threads follow that of the partial sums if there are many, and else the weight's.
+  constexpr bool ITEMS_CHANNELS_LAST = SHARES > 1 ? PARTIALS_CHANNELS_LAST : CHANNELS_LAST;
+  const int filter = item / (Offset(GROUP_CHANNELS) * TAPS);
+  const int channel = (ITEMS_CHANNELS_LAST ? item : item / TAPS) % GROUP_CHANNELS;
+  const int tap = (ITEMS_CHANNELS_LAST ? item / GROUP_CHANNELS : item) % TAPS, ring = ring_of(tap);
+  const Offset element = is_weight ? partial_offset(filter, channel, tap) : item;
+  const bool live = is_weight ? ring <= radius_of(args, filter) : args.bias && item < PARTIALS;
 
   float sum = 0.0f;
   ROLLED for (int start = share; live && start < splits; start += RUN * SHARES) {
@@ -31,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const Arguments arg
   if (share > 0) return;
   UNROLLED for (int i = 1; i < SHARES; ++i) sum += shares[i][slot];
   if (is_weight) {
-    narrow(static_cast<T*>(args.result)[element], live ? sum * scale_of(args, ring) : 0.0f);
+    narrow(static_cast<T*>(args.result)[weight_offset(filter, channel, tap)], live ? sum * scale_of(args, ring) : 0.0f);
   } else if (live) {
     narrow(args.bias[element - WEIGHTS], sum);
   }

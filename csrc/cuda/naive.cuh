@@ -23,5 +23,9 @@ INLINE int source_of(long long at, long long tap, int extent, int stride, int pa
   return reach >= 0 && position < extent && (!TRANSPOSED || reach % stride == 0) ? int(position) : -1;
 }
 
-INLINE int source_row(int at, int tap) { return source_of(at, tap, SOURCE_H, STRIDE_H, PADDING_H, DILATION_H); }
-INLINE int source_column(int at, int tap) { return source_of(at, tap, SOURCE_W, STRIDE_W, PADDING_W, DILATION_W); }
+INLINE int source_row(const Arguments& args, int at, int tap) {
+  return source_of(at, tap, Source::height(args), STRIDE_H, PADDING_H, DILATION_H);
+}
+INLINE int source_column(const Arguments& args, int at, int tap) {
+  return source_of(at, tap, Source::width(args), STRIDE_W, PADDING_W, DILATION_W);
+}

@@ -4,6 +4,7 @@
 #include "naive.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) naive_weight_gradient(const Arguments args) {
+  const int height = Target::height(args), width = Target::width(args);
   const Offset thread = Offset(blockIdx.x) * THREADS + threadIdx.x, split = thread / PARTIALS, item = thread % PARTIALS;
   const bool is_weight = item < WEIGHTS;
   const int tap = item % TAPS, channel = item / TAPS % GROUP_CHANNELS;
@@ -12,16 +13,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) naive_weight_gradient(cons
   const int source = filter / GROUP_FILTERS * GROUP_CHANNELS + channel;
 
   Sum sum;
-  ROLLED for (Offset line = split; line < args.batch * TARGET_H; line += args.splits) {
-    const Offset sample = line / TARGET_H;
-    const int row = line % TARGET_H, from_row = source_row(row, tap / KERNEL_W);
-    ROLLED for (int column = 0; column < TARGET_W; ++column) {
-      const int from_column = source_column(column, tap % KERNEL_W);
+  ROLLED for (Offset line = split; line < args.batch * height; line += args.splits) {
+    const Offset sample = line / height;
+    const int row = line % height, from_row = source_row(args, row, tap / KERNEL_W);
+    ROLLED for (int column = 0; column < width; ++column) {
+      const int from_column = source_column(args, column, tap % KERNEL_W);
       if (is_weight && (from_row < 0 || from_column < 0)) continue;
-      sum.add(element(args.other, Target::offset(sample, filter, row, column)),
-              is_weight ? element(args.source, Source::offset(sample, source, from_row, from_column)) : 1.0f);
+      sum.add(element(args.other, Target::offset(args, sample, filter, row, column)),
+              is_weight ? element(args.source, Source::offset(args, sample, source, from_row, from_column)) : 1.0f);
     }
   }
   float* const partials = static_cast<float*>(args.result) + split * PARTIALS;
-  partials[is_weight ? weight_offset(filter, channel, tap) : item] = sum.value();
+  partials[is_weight ? partial_offset(filter, channel, tap) : item] = sum.value();
 }

@@ -37,7 +37,12 @@ def refusal(problem: Problem) -> str | None:
 
 
 def variants(problem: Problem, which: Pass) -> Sequence[str]:
-    return tuple(plans.tilings(problem, which))
+    return plans.variants(problem, which, _usable_device(problem).multiprocessors)
+
+
+def any_size_variant(problem: Problem, which: Pass) -> str:
+    """Name the variant that needs no new program for another batch, and only a few for all image sizes."""
+    return plans.any_size_variant(problem, which)
 
 
 def plan_forward(problem: Problem, variant: str) -> Forward:

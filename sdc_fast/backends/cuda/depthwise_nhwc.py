@@ -9,24 +9,22 @@ MAX_PAIRED_TAPS = 25
 # Larger steps leave neighbouring pixels too few values in common.
 MAX_STEP = 2
 MAX_PADDING = 16
-MAX_EXTENT = 2**29
 # Registers for addresses and loads in flight.
 SPARE_REGISTERS = 48
 
 # The most rows and columns of a tile. Common map sizes are multiples of 7 or 8. A large tile loads each value fewer
 # times; a small one leaves room for more threads, unless the taps fill the registers anyway.
 STYLES = {"depthwise_nhwc": (4, 8), "depthwise_nhwc-small": (2, 8)}
+ANY_SIZE_STYLE = (4, 8)
 
 
-def tiling(view: View, most: tuple[int, int], kernel: str) -> Tiling | None:
-    """Tile a pass for ``kernel``, or return None if the layer is not of this kind."""
+def tiling(view: View, most: tuple[int, int], for_weight: bool) -> Tiling | None:
+    """Tile a pass, or return None if the layer is not of this kind."""
     rows, columns = view.rows, view.columns
     if not view.channels_last or view.sources > 1 or view.targets > 1 or view.taps > MAX_TAPS:
         return None
     for axis in (rows, columns):
         if max(axis.stride, axis.dilation) > MAX_STEP or max(axis.padding, axis.reach) > MAX_PADDING:
-            return None
-        if max(axis.source, axis.target) > MAX_EXTENT:
             return None
     if view.taps > MAX_PAIRED_TAPS:
         most = STYLES["depthwise_nhwc"]
@@ -47,10 +45,11 @@ def tiling(view: View, most: tuple[int, int], kernel: str) -> Tiling | None:
         "TILE_W": width,
     }
     blocks = ceil_div(view.groups, lanes * vector)
+    kernel = "depthwise_nhwc_weight_gradient" if for_weight else "depthwise_nhwc_convolve"
     return Tiling(kernel, constants, (1, height, width), blocks, THREADS // lanes, overhead=1.0, terms=height * width)
 
 
 def _length(axis: Axis, most: int) -> int:
     """Return the tile length that covers an axis with the fewest products and loads."""
-    lengths = [n for n in range(min(most, axis.target), 0, -1) if n == axis.target or n % axis.period == 0]
+    lengths = [n for n in range(min(most, axis.target), 0, -1) if axis.allows(n)]
     return min(lengths, key=lambda n: ceil_div(axis.target, n) * (n * axis.size + axis.span(n)))

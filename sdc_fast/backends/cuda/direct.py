@@ -20,9 +20,8 @@ MAX_CHUNK = 8
 # A strip's window lives in registers, and its loops are unrolled.
 MAX_WINDOW = 96
 MAX_KERNEL_SIZE = 63
-# Beyond these, a tile's 32-bit coordinates could overflow.
+# Beyond this, a tile's 32-bit coordinates could overflow.
 MAX_STEP = 2**16
-MAX_EXTENT = 2**29
 # Rough costs in instructions, against 1 for a multiply-add. Shared memory delivers a quarter as many values a cycle as
 # there are multiply-adds; a fetch from global memory takes index arithmetic;
 # a round of staging waits on memory and on two barriers.
@@ -40,6 +39,8 @@ class Style(NamedTuple):
 
 # Wide feeds the most multiply-adds from each value read. Narrow makes twice the threads with half the registers.
 STYLES = {"direct-wide": Style(8, 32), "direct-narrow": Style(4, 16)}
+# Short strips fit a row of unknown length best.
+ANY_SIZE_STYLE = Style(8, 8)
 LONGEST_DEEP_STRIP = 8
 
 
@@ -207,33 +208,27 @@ def _strip(view: View, depth: int, style: Style) -> int | None:
     for axis in (view.rows, view.columns):
         if axis.size > MAX_KERNEL_SIZE or max(axis.stride, axis.padding, axis.dilation) > MAX_STEP:
             return None
-        if max(axis.source, axis.target) > MAX_EXTENT:
-            return None
     columns = view.columns
 
     def cost(strip: int) -> int:
         products = depth * strip * columns.size // columns.period
-        whole_row = strip == columns.target
+        whole_row = columns.is_spanned_by(strip)
         reads = min(columns.span(strip), columns.source) if whole_row else columns.span(strip)
         # Strips that start off a multiple of four floats are read in more, narrower pieces.
         pieces = ceil_div(reads, 4 if whole_row else math.gcd(4, columns.shift(strip)))
         return ceil_div(columns.target, strip) * (products + READ_COST * (reads + depth * columns.size // 4) + pieces)
 
     longest = min(columns.target, style.longest if depth <= 2 else LONGEST_DEEP_STRIP)
-    lengths = (strip for strip in range(longest, 0, -1) if strip == columns.target or strip % columns.period == 0)
+    lengths = (strip for strip in range(longest, 0, -1) if columns.allows(strip))
     return min((strip for strip in lengths if columns.span(strip) <= MAX_WINDOW), key=cost, default=None)
-
-
-def _vector(view: View, width: int, step: int) -> int:
-    """Return how many pixels of a row can be moved at once, when tiles start ``step`` apart (0: there is one)."""
-    return 1 if view.channels_last else math.gcd(16 // view.element_bytes, width, step)
 
 
 def _patch(view: View, strip: int, tile: Tile) -> Box:
     columns, width = view.columns, tile.strips * strip
-    rows = min(view.rows.source, view.rows.span(tile.rows))
-    vector = _vector(view, columns.source, columns.shift(width) if width < columns.target else 0)
-    if strip >= columns.target:
+    rows = view.rows.clip(view.rows.span(tile.rows))
+    # A vector must start on a multiple of its length in every tile.
+    vector = math.gcd(view.vectors[0], 0 if columns.is_spanned_by(width) else columns.shift(width))
+    if columns.is_spanned_by(strip):
         used = max(1, min(columns.source, columns.highest(strip - 1) + 1))
         return Box(rows, round_up(used, vector), vector, 4, 0, round_up(used, 4))
     aligned = math.gcd(4, columns.shift(strip))
@@ -245,7 +240,7 @@ def _patch(view: View, strip: int, tile: Tile) -> Box:
 
 def _dy(view: View, strip: int, tile: Tile) -> Box:
     width = tile.strips * strip
-    return Box(tile.rows, width, _vector(view, view.columns.target, width), math.gcd(4, strip))
+    return Box(tile.rows, width, math.gcd(view.vectors[1], width), math.gcd(4, strip))
 
 
 def _least_floats(view: View, strip: int) -> int:

@@ -28,6 +28,7 @@ class Program(NamedTuple):
             (
                 f"using T = {ELEMENT_TYPES[self.dtype]};",
                 f"using Offset = {'long long' if self.wide_offsets else 'int'};",
+                f"using Unsigned = unsigned {'long long' if self.wide_offsets else 'int'};",
                 *(f"constexpr int {name} = {int(value)};" for name, value in self.constants),
                 f'#include "{self.kernel}.cu"\n',
             )

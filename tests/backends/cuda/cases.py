@@ -1,9 +1,11 @@
 """Small cases that between them reach every path of the kernels, and the layers of real networks."""
 
+import random
+
 import torch
 
 from sdc_fast._core.problem import describe
-from tests.harness import Case, pair
+from tests.harness import Case, pair, random_case
 
 LAST = {"layout": "channels_last", "weight_layout": "channels_last"}
 HALF, BFLOAT = {"dtype": torch.float16}, {"dtype": torch.bfloat16}
@@ -19,6 +21,14 @@ def depthwise(channels, size, kernel, multiplier=1, **more):
     return dense(channels, channels * multiplier, size, kernel, groups=channels, **more)
 
 
+def random_winograd_case(seed):
+    rng = random.Random(seed)
+    groups, padding = rng.choice((1, 1, 2, 3)), (rng.choice((0, 1, 1, 2)), rng.choice((0, 1, 1, 2)))
+    channels, filters = (groups * rng.choice((8, 9, 14, 16, 17, 24, 32, 33, 38, 64, 70)) for _ in range(2))
+    fixed = {"kernel": 3, "stride": 1, "dilation": 1, "per": "filter", "dtype": torch.float32}
+    return random_case(rng, groups=groups, channels=channels, filters=filters, padding=padding, **fixed)
+
+
 def problem_of(case):
     """Describe a case of any size, without making its tensors."""
     x, w = (
@@ -30,9 +40,9 @@ def problem_of(case):
 
 
 SMALL = {
-    "dense, several chunks and filter blocks": dense(19, 41, (9, 20), batch=3),
+    "dense, several chunks and filter blocks": dense(19, 41, (9, 20), (3, 2), batch=3),
     "dense, channels-last, strided": dense(35, 37, (9, 19), stride=2, **LAST),
-    "dense, a strip spans the row": dense(16, 24, 7, batch=5),
+    "dense, a strip spans the row": dense(7, 24, 7, batch=5),
     "dense 5x5, one kernel row a thread": dense(9, 17, (11, 16), 5, stride=(2, 1)),
     "dense, tiles across a row": dense(2, 9, (2, 600), batch=1),
     "grouped, even and dilated": dense(6, 9, (8, 37), (2, 4), groups=3, stride=(3, 2), dilation=2, padding=(5, 1)),
@@ -49,8 +59,18 @@ SMALL = {
     "depthwise_nhwc, even and dilated": depthwise(
         5, (9, 18), (4, 2), stride=(2, 1), dilation=2, padding=(0, 3), **LAST
     ),
+    "one dimension, dense": dense(9, 10, (1, 150), (1, 3)),
+    "one dimension, depthwise": depthwise(3, (1, 1030), (1, 31), batch=1),
+    "winograd, several panels and units": dense(36, 41, (9, 20), batch=5),
+    "winograd, channels-last": dense(36, 40, (6, 14), batch=5, **LAST),
+    "winograd, odd groups and no padding": dense(18, 34, (7, 12), groups=2, padding=0),
+    "winograd, odd channels-last and full padding": dense(17, 35, (5, 9), padding=(2, 2), **LAST),
     "naive, a long kernel": dense(4, 6, (3, 70), (2, 65), groups=2, stride=(1, 3)),
     "naive, huge steps": depthwise(3, (4, 5), 3, stride=(2**20, 1), padding=(2**20, 1), **LAST, **BFLOAT),
+}
+VARIANTS = {
+    *("winograd", "winograd-fitted", "direct-wide", "direct-narrow", "direct-any", "naive"),
+    *("depthwise_nhwc", "depthwise_nhwc-small", "depthwise_nhwc-any"),
 }
 
 _SINGLE = {

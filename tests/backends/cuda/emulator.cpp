@@ -15,14 +15,16 @@ State emulated;
 namespace {
 
 constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 1 << 17;
-enum { RUNNING = 0, DONE = -1, VOTING = -2 };  // Or the line of the barrier at which a thread waits.
+enum { RUNNING = 0, DONE = -1, EXCHANGING = -2 };  // Or the barrier at which a thread waits.
 
 struct Fiber {
   void* resume[5];
   bool started;
   int state;
-  unsigned vote;
+  unsigned word;
 } fibers[MAX_THREADS];
+
+unsigned exchanged[WARP];
 
 void* scheduler[5];
 void (*current_kernel)(const void*);
@@ -62,16 +64,16 @@ unsigned ordered(unsigned i, unsigned count) { return emulated.backwards ? count
 
 void run_warp(unsigned first) {
   for (;;) {
-    unsigned voters = 0, votes = 0;
+    unsigned arrived = 0;
     for (unsigned i = 0; i < WARP; ++i) {
       const unsigned lane = ordered(i, WARP);
       Fiber& fiber = fibers[first + lane];
       if (fiber.state != DONE) resume(first + lane);
-      if (fiber.state == VOTING) ++voters, votes |= fiber.vote << lane;
+      arrived += fiber.state == EXCHANGING;
     }
-    if (voters == 0) return;
-    require(voters == WARP, "part of a warp missed a ballot");
-    for (unsigned lane = 0; lane < WARP; ++lane) fibers[first + lane].vote = votes;
+    if (arrived == 0) return;
+    require(arrived == WARP, "part of a warp missed a ballot or a shuffle");
+    for (unsigned lane = 0; lane < WARP; ++lane) exchanged[lane] = fibers[first + lane].word;
   }
 }
 
@@ -81,16 +83,16 @@ void emulated_barrier(int line) {
   if (line != emulated.skipped_barrier) pause(line);
 }
 
-unsigned emulated_ballot(bool vote) {
-  fibers[threadIdx.x].vote = vote;
-  pause(VOTING);
-  return fibers[threadIdx.x].vote;
+const unsigned* emulated_exchange(unsigned word) {
+  fibers[threadIdx.x].word = word;
+  pause(EXCHANGING);
+  return exchanged;
 }
 
 void emulate(void (*kernel)(const void*), const void* arguments, unsigned blocks, unsigned threads, char* shared,
              char* shared_end) {
   require(blocks > 0 && threads > 0 && threads <= MAX_THREADS && threads % WARP == 0, "no card takes this launch");
-  current_kernel = kernel, current_arguments = arguments;
+  current_kernel = kernel, current_arguments = arguments, gridDim.x = blocks;
   const unsigned count = blocks - emulated.skipped_blocks;
   for (unsigned block = 0; block < count; ++block) {
     blockIdx.x = emulated.skipped_blocks + ordered(block, count);

@@ -15,6 +15,8 @@ nvrtc = pytest.importorskip("sdc_fast.backends.cuda.nvrtc", reason="needs cuda-b
 
 PASCAL = 61
 VERBOSE = "--ptxas-options=-v"
+# From 12.9 on, NVRTC keeps its builds in the driver's cache, and one that it finds there comes with no log.
+UNCACHED = "--no-cache"
 
 
 class Built(NamedTuple):
@@ -42,7 +44,7 @@ class Built(NamedTuple):
 def build(program, architecture):
     """Use the product's own NVRTC if it knows the card, and otherwise version 12 from its wheel."""
     if architecture in nvrtc.architectures():
-        return Built(*nvrtc.build(program, architecture, VERBOSE))
+        return Built(*nvrtc.build(program, architecture, VERBOSE, *[UNCACHED] * (nvrtc.version() >= (12, 9))))
     library, handle = _nvrtc_12(), ctypes.c_void_p()
 
     def strings(values):
@@ -57,7 +59,10 @@ def build(program, architecture):
 
     headers = (len(files()), strings(files().values()), strings(files()))
     assert library.nvrtcCreateProgram(ctypes.byref(handle), program.text.encode(), b"program.cu", *headers) == 0
-    options = strings((*nvrtc.OPTIONS, f"--gpu-architecture=sm_{architecture}", VERBOSE))
+    version = ctypes.c_int(), ctypes.c_int()
+    assert library.nvrtcVersion(*map(ctypes.byref, version)) == 0
+    uncached = [UNCACHED] * (tuple(part.value for part in version) >= (12, 9))
+    options = strings((*nvrtc.OPTIONS, f"--gpu-architecture=sm_{architecture}", VERBOSE, *uncached))
     status = library.nvrtcCompileProgram(handle, len(options), options)
     log = read("ProgramLog").decode()
     assert status == 0, log

@@ -65,7 +65,6 @@ def installed(card):
 
     def forget():
         memo.forget()
-        plans.tilings.cache_clear()
 
     real = cuda._device
     forget()
@@ -89,7 +88,7 @@ class Emulator:
 
     def run(self, launch, *tensors, skipped_blocks=0):
         pointers = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-        arguments = (ctypes.c_uint64 * 8)(*pointers, *launch.numbers)
+        arguments = (ctypes.c_uint64 * (len(tensors) + len(launch.numbers)))(*pointers, *launch.numbers)
         with _one_at_a_time:
             state = State.in_dll(_runtime(), "emulated")
             state.__init__(backwards=self.backwards, skipped_blocks=skipped_blocks, products=0, loaded_bytes=0)

@@ -11,15 +11,16 @@
 extern "C" void launch(const void* arguments, unsigned blocks, unsigned threads);
 
 int main() {
-  constexpr int TENSORS = 6;
+  constexpr int TENSORS = 6, NUMBERS = 6;
   struct {
-    long long blocks, threads, batch, splits, backwards, skipped_barrier, bytes[TENSORS];
+    long long blocks, threads, backwards, skipped_barrier, numbers[NUMBERS], bytes[TENSORS];
   } header;
   if (fread(&header, sizeof header, 1, stdin) != 1) return 2;
   struct {
     void* tensors[TENSORS];
-    long long batch, splits;
-  } arguments = {{}, header.batch, header.splits};
+    long long numbers[NUMBERS];
+  } arguments = {};
+  for (int i = 0; i < NUMBERS; ++i) arguments.numbers[i] = header.numbers[i];
   for (int i = 0; i < TENSORS; ++i) {
     if (header.bytes[i] < 0) continue;
     arguments.tensors[i] = malloc(header.bytes[i]);

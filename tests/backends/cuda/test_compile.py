@@ -21,7 +21,7 @@ def _programs(case):
     return {
         launch.program: f"{launch.program.kernel}, {which.name}, {variant}"
         for which in Pass
-        for variant in plans.tilings(problem, which)
+        for variant in plans.variants(problem, which, 28)
         for launch in plans.launches(problem, which, variant, 28)
     }
 
@@ -40,6 +40,7 @@ def _assert_fits(case, architecture):
     ("case", "architecture"),
     [
         (REAL["ResNet-32 stage 2"], PASCAL),
+        (REAL["ResNet-50 stage 2"].but(**LAST), PASCAL),
         (REAL["dense, stride 2"].but(**LAST), PASCAL),
         (REAL["EfficientNet 5x5, stride 2"].but(**BFLOAT), PASCAL),
         (SMALL["naive, huge steps"], PASCAL),
@@ -81,9 +82,10 @@ def test_the_dense_main_loop_is_mostly_multiply_adds_on_pascal(name):
     for program, what in _programs(REAL[name]).items():
         if program.kernel != "finish":
             loops = offline.pascal_loops(offline.build(program, PASCAL).code, program.kernel)
-            # Of the loops over a full-radius row, which hold more multiply-adds than those of any other radius.
-            most = max(products for products, _ in loops)
-            share = max(products / length for products, length in loops if products > most / 4)
+            # Of the loops over a full-radius row, which hold more multiply-adds than those of any other radius. In
+            # Winograd's kernels the loaders' loops hold more still, and the one to judge is that over a chunk's k.
+            least = 32 if "winograd" in program.kernel else max(products for products, _ in loops) / 4
+            share = max(products / length for products, length in loops if products >= least)
             assert 0.7 <= share < 1, what
 
 

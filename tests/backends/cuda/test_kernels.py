@@ -1,19 +1,16 @@
-"""The kernels against the reference, and the work that they do."""
+"""The kernels against the reference: on the GPU if there is one, and otherwise in the emulator."""
 
-import functools
 import math
 import random
 
 import pytest
 import torch
 
-import sdc_fast
 from sdc_fast.backends import cuda
 from sdc_fast.backends.base import Pass
-from sdc_fast.backends.cuda import plans
+from sdc_fast.backends.cuda import winograd
 from tests import harness
-from tests.backends.cuda.cases import BFLOAT, HALF, LAST, REAL, SMALL, dense, depthwise
-from tests.backends.cuda.rig import Emulator, installed
+from tests.backends.cuda.cases import HALF, LAST, REAL, SMALL, VARIANTS, dense, depthwise, random_winograd_case
 
 CPU = torch.device("cpu")
 
@@ -24,12 +21,68 @@ def test_every_variant_is_right(name):
 
 
 def test_the_small_cases_reach_every_variant_of_every_pass():
-    reached = {(w, v) for case in SMALL.values() for w in Pass for v in cuda.variants(harness.problem_of(case), w)}
-    assert reached == {
-        (w, v)
-        for w in Pass
-        for v in ("direct-wide", "direct-narrow", "depthwise_nhwc", "depthwise_nhwc-small", "naive")
-    }
+    with harness.rig("cuda") as device:
+        problems = [harness.problem_of(case, device) for case in SMALL.values()]
+        reached = {(w, v) for problem in problems for w in Pass for v in cuda.variants(problem, w)}
+    # The weight gradient fills its last wave by the number of splits.
+    assert reached == {(w, v) for w in Pass for v in VARIANTS} - {(Pass.WEIGHT_GRADIENT, "winograd-fitted")}
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 18), (13, 5), (8, 8), (35, 4), (2, 135)])
+@pytest.mark.parametrize("name", ["winograd, several panels and units", "winograd, channels-last"])
+def test_one_winograd_program_is_right_at_every_size(name, size):
+    harness.check("cuda", SMALL[name].but(size=size, batch=3), "winograd")
+
+
+@pytest.mark.parametrize("size", [(1, 37), (45, 39), (3, 71)])
+@pytest.mark.parametrize("name", ["dense, channels-last, strided", "depthwise_nhwc, strided"])
+def test_one_any_size_program_is_right_at_every_size(name, size):
+    harness.check(
+        "cuda", SMALL[name].but(size=size, batch=1), f"{'direct' if 'dense' in name else 'depthwise_nhwc'}-any"
+    )
+
+
+@pytest.mark.parametrize(
+    "radius",
+    [1, 0, -1, 0.1, 0.9, (1,) * 32 + (-1,) * 9, (-1,) * 32 + (0,) * 9, (0,) * 35 + (1,)],
+    ids=["whole", "centres", "empty", "rate 0.1", "rate 0.9", "last panel empty", "first panel empty", "one whole"],
+)
+@pytest.mark.parametrize("name", ["winograd, several panels and units", "winograd, channels-last"])
+def test_winograd_is_right_for_every_mix_of_radii(name, radius):
+    harness.check("cuda", SMALL[name].but(radius=radius, batch=1, bias=radius != 0), "winograd")
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+@pytest.mark.parametrize("name", ["winograd, several panels and units", "winograd, channels-last"])
+def test_winograd_keeps_a_non_finite_value_in_its_own_sample(name, value):
+    """Neighbouring lanes lend each other pixels, and a block goes from sample to sample with the same registers."""
+    case = SMALL[name].but(batch=9, radius=(1, 0, -1, 1))
+    with harness.rig("cuda") as device:
+        tensors = harness.operands(case, device)
+        clean = harness.run("cuda", case, tensors)
+        tensors.x[1], tensors.dy[1] = value, value
+        y, dx, dw, _ = harness.run("cuda", case, tensors)
+    others = torch.arange(case.batch) != 1
+    assert torch.equal(y[others], clean[0][others]) and torch.equal(dx[others], clean[1][others])
+    assert not y[1, tensors.radius >= 0].isfinite().any() and not dx[1].isfinite().any()
+    live = harness.live_taps(tensors.radius, dw.shape)
+    assert not dw[live].isfinite().any() and not dw[~live].any()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mean", [0, 3])
+def test_winograds_longest_sums_keep_half_the_tolerance(mean):
+    for case in (dense(winograd.MAX_SOURCES, 32, 16, batch=2), dense(32, 32, 128, batch=4)):
+        case = case.but(radius=1, mean=mean)
+        actual = harness.check("cuda", case, "winograd")
+        for found, wanted in zip(actual, harness.expected(case, harness.operands(case)), strict=True):
+            harness.assert_close(found, wanted, case.tolerance / 2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(40))
+def test_winograd_is_right_on_random_cases(seed):
+    harness.check_variants("cuda", random_winograd_case(seed))
 
 
 @pytest.mark.exhaustive
@@ -43,7 +96,7 @@ def test_every_variant_is_right_on_random_cases(seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [{}, LAST], ids=["NCHW", "channels-last"])
-@pytest.mark.parametrize("name", ["ResNet-32 stage 2", "ConvNeXt stage 1", "RepLKNet 27x27"])
+@pytest.mark.parametrize("name", ["ResNet-50 stage 2", "ConvNeXt stage 1", "RepLKNet 27x27"])
 def test_real_layers_are_right_and_repeat_bit_for_bit(name, layout):
     """A race between threads or blocks shows as a difference between runs."""
     case = REAL[name].but(batch=8, radius=0.5, **layout)
@@ -52,19 +105,6 @@ def test_real_layers_are_right_and_repeat_bit_for_bit(name, layout):
     first = harness.run("cuda", case, tensors)
     for _ in range(100):
         assert all(map(torch.equal, first, harness.run("cuda", case, tensors)))
-
-
-@pytest.mark.parametrize("name", ["dense, several chunks and filter blocks", "depthwise_nhwc, pairs"])
-def test_many_splits_are_right(name):
-    with installed(Emulator(multiprocessors=132)) as card:
-        harness.check("cuda", SMALL[name].but(batch=40), device=CPU)
-    assert card.records[-1].launch.splits > 8
-
-
-def test_a_large_weight_is_finished_one_thread_an_element():
-    with installed(Emulator()) as card:
-        harness.check("cuda", dense(128, 128, 2, batch=1, needs=(False, True, True)), device=CPU)
-    assert dict(card.records[-1].launch.program.constants)["SHARES"] == 1
 
 
 @pytest.mark.parametrize("layout", [{}, LAST], ids=["NCHW", "channels-last"])
@@ -77,84 +117,6 @@ def test_an_overflowed_gradient_of_a_filter_with_no_taps_reaches_only_its_bias(l
         _, dx, dw, db = harness.run("cuda", case, tensors)
     assert torch.equal(dx, wanted[1]) and torch.equal(dw, wanted[2])
     assert db.isinf().tolist() == [False, True, True, False]
-
-
-def _work(case):
-    """Return the records of the three passes, without that of finish.cu."""
-    with installed(Emulator()) as card:
-        harness.check("cuda", case, device=CPU)
-    return card.records[:3]
-
-
-@pytest.mark.parametrize(
-    "case",
-    [dense(8, 16, 16, 5), depthwise(4, 16, 5), depthwise(32, 16, 5, **LAST)],
-    ids=["dense", "depthwise", "depthwise_nhwc"],
-)
-def test_work_falls_with_the_radius(case):
-    full, *smaller, empty = (_work(case.but(batch=1, bias=False, radius=radius)) for radius in (2, 1, 0, -1))
-    for records, share in zip(smaller, (9 / 25, 1 / 25), strict=True):
-        for record, whole in zip(records, full, strict=True):
-            # Of the 16 x 5 products along an axis, the full kernel may also leave out the 6 with padding.
-            assert 0 < record.products <= share * whole.products * (80 / 74) ** 2 + 1
-        assert records[0].loaded_bytes < full[0].loaded_bytes
-    for record, whole in zip(empty, full, strict=True):
-        assert record.products <= whole.products / 25
-        assert record.loaded_bytes < whole.loaded_bytes / 4
-
-
-def test_sorting_keeps_a_full_filter_from_slowing_its_neighbours():
-    case = dense(8, 64, 8, batch=1)
-    full, mixed = _work(case.but(radius=1)), _work(case.but(radius=(1, -1, -1, -1)))
-    assert [4 * record.products for record in mixed] == [record.products for record in full]
-
-
-def test_a_large_kernel_on_a_small_map_multiplies_no_padding():
-    forward, input_gradient, weight_gradient = _work(depthwise(1, 7, 13, batch=1, radius=6))
-    assert forward.products == input_gradient.products == weight_gradient.products == 7**4
-
-
-@pytest.mark.parametrize(
-    ("needs", "launches"),
-    [((True, True, True), 3), ((True, False, False), 1), ((False, True, True), 2), ((False, False, True), 0)],
-)
-def test_launch_counts(needs, launches):
-    with installed(Emulator()) as card:
-        harness.check("cuda", harness.Case(needs=needs), device=CPU)
-    assert len(card.records) == 1 + launches
-
-
-def test_a_layer_trains_on_its_own_draw():
-    layer, x = sdc_fast.SDConv2d(4, 6, 3, padding=1, rate=0.6, backend="cuda"), torch.randn(2, 4, 7, 6)
-    results = []
-    for layer.backend in ("cuda", "masked"):
-        torch.manual_seed(0)
-        with installed(Emulator()) as card:
-            y = layer(x)
-            results.append((y, *torch.autograd.grad(y.square().sum(), layer.weight), len(card.records)))
-    torch.testing.assert_close(results[0][:2], results[1][:2], rtol=1e-4, atol=1e-4)
-    assert [launches for *_, launches in results] == [3, 0]
-
-
-@pytest.mark.parametrize("layout", [{}, LAST], ids=["NCHW", "channels-last"])
-def test_offsets_past_32_bits(layout):
-    """Only the blocks of the last samples run, so the rest of each 4 GB tensor never takes up memory."""
-    small = depthwise(32, 32, 3, batch=1, **layout, **BFLOAT)
-    problem = harness.problem_of(small)._replace(batch=2**16 + 1)
-    (launch,) = plans.launches(problem, Pass.FORWARD, next(iter(plans.tilings(problem, Pass.FORWARD))), 2)
-    tiling = next(iter(plans.tilings(problem, Pass.FORWARD).values()))
-    rounds = math.prod(-(-n // size) for n, size in zip((problem.batch, 32, 32), tiling.tile, strict=True))
-    rounds //= tiling.workers
-    launch = launch._replace(splits=rounds, blocks=rounds * tiling.channel_blocks)
-
-    operands = harness.operands(small)
-    x, y = problem.empty(problem.input_shape), problem.empty(problem.output_shape)
-    x[-1:] = operands.x
-    assert x[-1].storage_offset() >= 2**31
-    run = functools.partial(Emulator().run, skipped_blocks=launch.blocks - 64)
-    levels, rings = harness.encoded(operands)
-    run(launch, x, operands.w, levels, rings.values, operands.bias, y)
-    harness.assert_close(y[-1:], harness.expected(small, operands)[0], small.tolerance)
 
 
 @pytest.mark.parametrize(

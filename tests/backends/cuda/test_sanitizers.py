@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import random
+import re
 import struct
 import subprocess
 
@@ -12,18 +13,21 @@ import torch
 from sdc_fast.backends.cuda.program import files
 from tests import harness
 from tests.backends.cuda import rig
-from tests.backends.cuda.cases import SMALL
+from tests.backends.cuda.cases import SMALL, random_winograd_case
 
 CPU = torch.device("cpu")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 # Wide guard zones catch an access that is a whole row out. Fibers keep their own stacks.
 ENVIRONMENT = {"ASAN_OPTIONS": "redzone=2048:detect_leaks=0:detect_stack_use_after_return=0"}
+FIRST_EVENT = 100000  # As in emulator.h.
 QUICK = (
     "dense, channels-last, strided",
     "grouped, even and dilated",
     "depthwise 3x3, vectors of eight",
     "depthwise_nhwc, pairs",
     "naive, huge steps",
+    "winograd, odd groups and no padding",
+    "winograd, channels-last",
 )
 
 
@@ -38,7 +42,7 @@ def _executable(program):
 
 
 class Sanitized(rig.Emulator):
-    """Runs each launch in a process of its own. ``without`` is a kernel and the line of a barrier to leave out."""
+    """Runs each launch in a process of its own. ``without`` is a kernel and a barrier of its to leave out."""
 
     def __init__(self, backwards=False, without=(None, 0)):
         super().__init__(backwards=backwards)
@@ -48,8 +52,9 @@ class Sanitized(rig.Emulator):
         given = [tensor for tensor in tensors if tensor is not None]
         sizes = (-1 if tensor is None else tensor.nbytes for tensor in tensors)
         line = self.without[1] if self.without[0] == launch.program.kernel else 0
-        grid = (launch.blocks, launch.program.threads, launch.batch, launch.splits)
-        header = struct.pack("12q", *grid, self.backwards, line, *sizes)
+        header = struct.pack(
+            "16q", launch.blocks, launch.program.threads, self.backwards, line, *launch.numbers, *sizes
+        )
         data = b"".join(ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in given)
         done = subprocess.run(_executable(launch.program), input=header + data, capture_output=True, env=ENVIRONMENT)
         assert done.returncode == 0, done.stderr.decode()
@@ -79,6 +84,13 @@ def test_random_cases_are_clean(seed):
         harness.check("cuda", harness.random_case(random.Random(seed), per="filter", dtype=torch.float32), device=CPU)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(1000, 1012))
+def test_random_winograd_cases_are_clean(seed):
+    with rig.installed(Sanitized()):
+        harness.check("cuda", random_winograd_case(seed), "winograd", device=CPU)
+
+
 def test_the_sanitizer_sees_a_tensor_that_is_too_short():
     class Short(Sanitized):
         def run(self, launch, source, *others):
@@ -103,13 +115,18 @@ def _barriers():
         for line, code in enumerate(text.splitlines(), 1):
             if "__syncthreads()" in code:
                 yield pytest.param(kernel, line, id=f"{file}:{line}")
+    events = re.search(r"enum \{ (FIRST_HALF_WRITTEN) = 1, (.*) \};", files()["winograd.cuh"])
+    for number, event in enumerate([events[1], *events[2].split(", ")], 1):
+        for kernel in ("winograd_convolve", "winograd_weight_gradient"):
+            yield pytest.param(kernel, FIRST_EVENT + number, id=f"{kernel}:{event}")
 
 
-@pytest.mark.parametrize(("kernel", "line"), list(_barriers()))
-def test_leaving_out_any_barrier_gives_a_wrong_result(kernel, line):
+@pytest.mark.parametrize(("kernel", "barrier"), list(_barriers()))
+def test_leaving_out_any_barrier_gives_a_wrong_result(kernel, barrier):
     """The two orders do expose a missing barrier: each one that is there is missed."""
-    case = SMALL["depthwise_nhwc, pairs" if kernel.startswith("depthwise_nhwc") else "dense, channels-last, strided"]
+    names = {"depthwise": "depthwise_nhwc, pairs", "winograd": "winograd, channels-last"}
+    case = SMALL[names.get(kernel.partition("_")[0], "dense, channels-last, strided")]
     with pytest.raises(AssertionError, match=r"beside a largest magnitude|AddressSanitizer|runtime error"):
         for backwards in (False, True):
-            with rig.installed(Sanitized(backwards, without=(kernel, line))):
+            with rig.installed(Sanitized(backwards, without=(kernel, barrier))):
                 harness.check("cuda", case, device=CPU)
