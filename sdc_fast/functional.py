@@ -9,7 +9,7 @@ from sdc_fast import _compat
 from sdc_fast._core.arguments import encode, settle
 from sdc_fast._core.call import convolve
 from sdc_fast._core.checks import Radius
-from sdc_fast._core.levels import RingTable, radius_table, rings_of_taps
+from sdc_fast._core.levels import RingTable, radius_table, rings_of_taps, whole_kernel
 from sdc_fast._core.problem import Settings
 from sdc_fast.rings import outer_ring
 
@@ -96,6 +96,8 @@ def _convolve(
     levels, rings = encode(len(settings.stride), input, weight, radius, bias, ring_scale)
     if ring_scale is not None and levels is not None and _is_differentiated(ring_scale):
         weight, rings = _scale_weight(weight, levels, ring_scale)
+    elif levels is None and settings.backend not in ("auto", "masked"):  # A named backend never hands over to torch.
+        levels, rings = whole_kernel(weight.shape[0], tuple(weight.shape[2:]), weight.dtype, weight.device)
     return convolve(input, weight, bias, levels, rings, settings)
 
 

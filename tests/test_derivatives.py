@@ -102,6 +102,13 @@ def test_transforms_match_the_reference(backend, device, derive):
     assert_derived_alike(derive, backend, device)
 
 
+def test_a_named_backend_refuses_transforms_of_the_whole_kernel_too():
+    with pytest.raises(RuntimeError, match=r"backend='cpu' cannot run under a torch\.func transform"):
+        torch.func.vmap(lambda x: sdc_fast.conv2d(x, torch.ones(1, 1, 3, 3), None, backend="cpu"))(
+            torch.ones(2, 1, 3, 3)
+        )
+
+
 @pytest.mark.parametrize("backend", KERNEL_BACKENDS)
 @pytest.mark.parametrize("derive", [weight_gradient, ensemble])
 def test_a_named_backend_refuses_transforms(backend, device, derive):

@@ -150,6 +150,15 @@ def test_one_radius_for_all_filters_or_none(backend, device, radius, taps, facto
 
 
 @dense_and_depthwise
+def test_what_an_accelerated_layer_passes_keeps_every_tap(backend, device, base):
+    case = base.but(radius=1)
+    tensors = harness.operands(case, device)
+    leaves = [t.requires_grad_() for t in (tensors.x, tensors.w, tensors.bias)]
+    y = convolve(*leaves, None, None, Settings((1, 1), (1, 1), (1, 1), case.groups, backend))
+    harness.assert_results(case, (y, *torch.autograd.grad(y, leaves, tensors.dy)), harness.expected(case, tensors))
+
+
+@dense_and_depthwise
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_level_on_a_cutoff_keeps_that_ring_and_one_just_below_does_not(backend, device, require, base, dtype):
     """What a layer passes: random numbers and drop probabilities, compared in float32 whatever the weight's dtype."""

@@ -36,7 +36,7 @@ def convolve(
 
     Args:
         levels: See `sdc_fast._core.levels`. None, and None for ``rings``, keeps the whole kernel. That is torch's plain
-            convolution wherever no kernel of ours runs.
+            convolution wherever no kernel of ours runs, and wherever something is watching, whatever the backend.
         settings: The fields of `Settings`, hashable, with one stride for each axis. They are checked when a call is
             first met.
     """
@@ -78,7 +78,7 @@ def _bind(
     """Check and plan a call. Return the function that runs it, and how many calls that `Plan.lasts`."""
     settings = settle(len(raw[0]), *raw)
     table = None if rings is None else rings.values
-    watched = needs_plain_ops(settings.backend, input, weight, bias, levels, table)
+    watched = needs_plain_ops("auto" if levels is None else settings.backend, input, weight, bias, levels, table)
     if watched and levels is None:
         return _torchs_own(settings), None
     try:
