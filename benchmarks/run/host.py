@@ -26,10 +26,11 @@ CHANNELS, SIZE, SCHEDULED_LAYERS = 16, 4, 30
 def run(path: Path, size: str, seconds: float) -> None:
     """Time every path in turns, for about ``seconds``, and save the medians."""
     device = torch.device("cpu")
-    found = results.extend(path, size, machine.hardware(device))
+    found = results.extend(path, size, machine.hardware(device) | {"threads": 1})
     name = datetime.datetime.now(datetime.timezone.utc).isoformat()
     found["runs"][name] = {"commit": machine.commit(), "software": machine.software(device)}
-    with ExitStack() as stack:
+    # Waking a second thread would cost torch's convolution more than the arithmetic does.
+    with machine.configured("float32", threads=1), ExitStack() as stack:
         steps = dict(_steps(stack))
         timings = in_turns(steps, seconds, max_rounds=500)
     found["cases"] = {key: {"run": name, "seconds": {"median": timing.median}} for key, timing in timings.items()}
