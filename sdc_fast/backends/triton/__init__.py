@@ -36,13 +36,13 @@ def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
     return _on_its_device(problem, lambda planner: plans.backward(planner, picks, needs))
 
 
-@functools.cache
 def compilers() -> str:
-    """Name the versions of Triton and of the assemblers that it runs."""
+    """Name the versions of Triton and of the assembler that it runs for the current GPU."""
     import triton
+    from triton.backends.nvidia.compiler import get_ptxas
 
-    tools = triton.knobs.nvidia
-    return f"Triton {triton.__version__}, ptxas {tools.ptxas.version} and {tools.ptxas_blackwell.version}"
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 0)
+    return f"Triton {triton.__version__}, ptxas {get_ptxas(10 * major + minor).version}"
 
 
 def programs(problem: Problem, which: Pass, variant: str) -> Sequence[Program]:

@@ -11,6 +11,7 @@ from sdc_fast._core.problem import Problem, Sizes
 from sdc_fast.backends.base import Pass, allocator, ceil_div, round_up
 from sdc_fast.backends.triton import device
 from sdc_fast.backends.triton.launch import Kernel, Launch
+from sdc_fast.backends.triton.layer import LayerConstants
 from sdc_fast.backends.triton.planner import (
     MAX_REGISTERS,
     MIN_SIDE,
@@ -34,6 +35,8 @@ MAX_SORTING_COUNTS = 8192
 SORTING_RATE = 0.2
 # Up to this many weights a tap stay in L1, where gathering them from an NCHW weight costs less than a copy's launch.
 MAX_GATHERED_WEIGHTS = 64 * 64
+# From this many multiply-adds, bank conflicts cost more than the launch of a copy that avoids them.
+MIN_PACKED_PRODUCTS = 2**28
 
 
 class Tile(NamedTuple):
@@ -45,18 +48,28 @@ class Tile(NamedTuple):
     sort: int = 0  # 0 for filters in their given order, or a power of two that covers a group.
     warps: int = 4
     stages: int = 3
+    # Whether the right operand comes from a copy in which its results' axis is adjacent: see `_without_tensor_cores`.
+    packed: bool = False
+    # Whether a sorted y is stored as it is, in whole vectors, and put in order by a second launch.
+    restored: bool = False
 
     @property
     def name(self) -> str:
-        return f"{'sorted' if self.sort else 'dense'}-{self.pixels}x{self.channels}x{self.filters}"
+        suffix = "-packed" if self.packed else "-restored" if self.restored else ""
+        return f"{'sorted' if self.sort else 'dense'}-{self.pixels}x{self.channels}x{self.filters}{suffix}"
 
 
-def clears_empty_filters(problem: Problem) -> bool:
+def reads_staged(problem: Problem, tile: Tile, which: Pass) -> bool:
+    """Say whether a gradient reads dy from the copy of `plan_staging`. Any two that are offered can share it."""
+    return tile.sort > 0 or (_clears_empty_filters(problem) if which == Pass.INPUT_GRADIENT else tile.packed)
+
+
+def _clears_empty_filters(problem: Problem) -> bool:
     """Say whether the dense input gradient needs a copy of dy with zeros for the filters that have no taps.
 
     In float16 their gradient may have overflowed, and zero times that is NaN.
     """
-    return problem.dtype == torch.float16 and problem.per != "sample"
+    return problem.dtype == torch.float16
 
 
 def offers(problem: Problem, which: Pass) -> list[Tile]:
@@ -89,17 +102,41 @@ def offers(problem: Problem, which: Pass) -> list[Tile]:
         stages = 4 if 4 * (long + wide) * deep * itemsize <= gpu.shared_bytes * 3 // 7 else 3
         return Tile(*sides, sort, warps, stages)
 
-    plain = [tile(long, wide, 0) for long in longs]
+    plain, sort = [tile(long, wide, 0) for long in longs], _sort(problem, which)
+    if sort and which == Pass.INPUT_GRADIENT and _clears_empty_filters(problem):  # dy is copied anyway.
+        return [tile(long, wide, sort) for long in longs]
+    # Skipping goes by whole tiles of filters, so it takes a few of them. The input gradient skips along its sum.
+    by_radius = tile(longs[0], wide if which == Pass.INPUT_GRADIENT or filters > 256 else min(wide, 64), sort)
+    if _without_tensor_cores(problem) and not (which == Pass.WEIGHT_GRADIENT and problem.channels_last):
+        return _with_packing(problem, which, plain[0], by_radius)
+    if not sort:
+        return plain
+    found = [by_radius, *plain] if filters >= 256 else [plain[0], by_radius, *plain[1:]]
+    # In channels-last a sorted tile's filters lie scattered, so it stores one element at a time.
+    scatters = which == Pass.FORWARD and problem.channels_last and problem.per == "filter" and itemsize == 2
+    return [*found, by_radius._replace(restored=True)] if scatters and filters % 8 == 0 else found
+
+
+def _sort(problem: Problem, which: Pass) -> int:
+    """Return `Tile.sort` for a pass that may gain from sorting, and otherwise 0."""
+    filters = problem.group_filters
     sortable = problem.per == "filter" or (problem.per == "sample" and which == Pass.FORWARD)
     pays = problem.outer_ring > 0 and (problem.tuning_rate is None or problem.tuning_rate >= SORTING_RATE)
     fits = filters <= MAX_SORTED and cover(filters) * cover(problem.outer_ring + 2) <= MAX_SORTING_COUNTS
-    if not (sortable and pays and fits and filters > 64):
-        return plain
-    if which == Pass.INPUT_GRADIENT and clears_empty_filters(problem):  # dy is copied anyway, so sorting it is free.
-        return [tile(long, wide, cover(filters)) for long in longs]
-    # Skipping goes by whole tiles of filters, so it takes a few of them. The input gradient skips along its sum.
-    by_radius = tile(longs[0], wide if which == Pass.INPUT_GRADIENT or filters > 256 else min(wide, 64), cover(filters))
-    return [by_radius, *plain] if filters >= 256 else [plain[0], by_radius, *plain[1:]]
+    return cover(filters) if sortable and pays and fits and filters > 64 and not problem.whole else 0
+
+
+def _with_packing(problem: Problem, which: Pass, plain: Tile, by_radius: Tile) -> list[Tile]:
+    """Return the tiles of a pass whose right operand would conflict in shared memory as it lies."""
+    packed = [plain._replace(packed=True)]
+    if by_radius.sort:
+        packed.insert(0 if problem.group_filters >= 256 else 1, by_radius._replace(packed=True))
+    if which == Pass.INPUT_GRADIENT:  # It reads a copy of the weight in any case.
+        return packed
+    if which == Pass.WEIGHT_GRADIENT:  # The one copy of dy is sorted if either gradient could want that.
+        packed = [max(packed, key=lambda tile: tile.sort)]
+    products = math.prod(problem.output_shape) * problem.group_channels * problem.taps
+    return [*packed, plain] if products >= MIN_PACKED_PRODUCTS else [plain, *packed]
 
 
 def any_size(problem: Problem, which: Pass) -> Tile:
@@ -107,7 +144,7 @@ def any_size(problem: Problem, which: Pass) -> Tile:
     found = offers(problem, which)
     if which != Pass.WEIGHT_GRADIENT:
         found = [tile for tile in found if tile.pixels == _largest_tile(problem, which)[0]]
-    return min(found, key=lambda tile: tile.sort)
+    return min(found, key=lambda tile: (not tile.packed, tile.sort))
 
 
 def plan_convolution(planner: Planner, tile: Tile, which: Pass) -> Convolve:
@@ -123,7 +160,8 @@ def plan_correlation(planner: Planner, tile: Tile) -> tuple[Correlate, int]:
     if not layer.channels_last or layer.per_sample or problem.batch % abreast:
         abreast = 1
     pointers = (planner.data, planner.data, planner.data, *planner.radii, planner.sums)
-    kernel = _load(planner, "dense_weight_gradient", pointers, tile, pitch, abreast, int(problem.bias))
+    staged = _staged_layer(planner) if reads_staged(problem, tile, Pass.WEIGHT_GRADIENT) else layer
+    kernel = _load(planner, "dense_weight_gradient", pointers, tile, pitch, abreast, int(problem.bias), staged)
     pair_tiles = ceil_div(layer.taps * pitch, tile.channels) + problem.bias
     programs = pair_tiles * layer.groups * ceil_div(layer.filters, tile.filters)
     span, splits = planner.split(kernel, programs, _pixel_tiles(problem, problem.out_size, tile.pixels), tile.pixels)
@@ -131,8 +169,8 @@ def plan_correlation(planner: Planner, tile: Tile) -> tuple[Correlate, int]:
 
 
 def plan_staging(planner: Planner, sort: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """Plan the copy of dy that sorted tiles read, or that `clears_empty_filters` asks for."""
-    launch = _plan_reordering(planner, sort, restore=False, clear=clears_empty_filters(planner.problem))
+    """Plan the copy of dy that is sorted, cleared or transposed for the gradients."""
+    launch = _plan_reordering(planner, sort, False, _clears_empty_filters(planner.problem), _staged_layer(planner))
     new_staged = allocator(planner.problem, planner.problem.output_shape)
 
     def stage(dy: Tensor, levels: Tensor, table: Tensor) -> Tensor:
@@ -143,12 +181,25 @@ def plan_staging(planner: Planner, sort: int) -> Callable[[Tensor, Tensor, Tenso
     return stage
 
 
+def _without_tensor_cores(problem: Problem) -> bool:
+    """Say whether products run on the ordinary multipliers.
+
+    Triton then keeps operands in shared memory as they came, unswizzled, and 16 lanes each read their own results of
+    the right operand. If its summed axis is the adjacent one, all 16 hit the same banks.
+    """
+    return problem.dtype == torch.float32 and not problem.tf32
+
+
+def _staged_layer(planner: Planner) -> LayerConstants:
+    return planner.layer._replace(channels_last=True) if _without_tensor_cores(planner.problem) else planner.layer
+
+
 def _largest_tile(problem: Problem, which: Pass) -> tuple[int, int, int]:
     """Return the most that `long`, `wide` and `deep` may be before registers spill."""
     itemsize = problem.dtype.itemsize
     if itemsize == 8:
         return 32, 32, 16
-    if itemsize == 4 and not problem.tf32:  # No tensor cores: each thread holds its rows and columns of both operands.
+    if _without_tensor_cores(problem):  # Each thread holds its rows and columns of both operands.
         return 64, 64, 16
     if problem.per == ("connection" if which == Pass.FORWARD else "sample"):  # An operand is selected in registers.
         return 64, 64, 32
@@ -188,27 +239,55 @@ def _plan_forward(planner: Planner, tile: Tile) -> Convolve:
     kernel = _load(planner, "dense_forward", pointers, tile, channels_last)
     grid = _pixel_tiles(problem, problem.out_size, tile.pixels) * layer.groups * ceil_div(layer.filters, tile.filters)
     launch = kernel.bind(grid, *_sizes(problem))
-    return with_weight_in(torch.channels_last if channels_last else torch.contiguous_format, launch)
+    if tile.packed:
+        return with_packed_weight(planner, layer, planner.data, launch, 0 if layer.per_sample else tile.sort)
+    convolve = with_weight_in(torch.channels_last if channels_last else torch.contiguous_format, launch)
+    if not tile.restored:
+        return convolve
+    restore, new_sorted = (
+        _plan_reordering(planner, tile.sort, True, False, layer),
+        allocator(problem, problem.output_shape),
+    )
+
+    def run(x: Tensor, w: Tensor, levels: Tensor, table: Tensor, y: Tensor, bias: Tensor | None) -> None:
+        in_sorted_order = new_sorted()
+        convolve(x, w, levels, table, in_sorted_order, bias)
+        restore(in_sorted_order, levels, table, y)
+
+    return run
 
 
 def _plan_input_gradient(planner: Planner, tile: Tile) -> Convolve:
     problem, layer = planner.problem, planner.layer
     survey = cover(layer.filters) if layer.filters <= MAX_SORTED and not layer.per_connection else 0
     pointers = (planner.data, planner.data, *planner.radii, planner.data, None)
-    kernel = _load(planner, "dense_input_gradient", pointers, tile, survey)
+    staged = _staged_layer(planner) if reads_staged(problem, tile, Pass.INPUT_GRADIENT) else layer
+    kernel = _load(planner, "dense_input_gradient", pointers, tile, survey, staged)
     phases = math.prod(map(min, problem.in_size, problem.stride))
     tiles = _pixel_tiles(problem, tuple(map(ceil_div, problem.in_size, problem.stride)), tile.pixels)
     launch = kernel.bind(tiles * phases * layer.groups * ceil_div(layer.channels, tile.channels), *_sizes(problem))
-    return with_packed_weight(planner, layer, planner.data, launch, tile.sort)
+    return with_packed_weight(planner, layer, planner.data, launch, tile.sort, by_channel=tile.packed)
 
 
-def _plan_reordering(planner: Planner, sort: int, restore: bool, clear: bool) -> Launch:
+def _plan_reordering(planner: Planner, sort: int, restore: bool, clear: bool, target: LayerConstants) -> Launch:
     problem, layer = planner.problem, planner.layer.without_steps()
     tile = Tile(pixels=64, channels=0, filters=min(64, cover(layer.filters)), sort=sort)
     pointers = (planner.data, *planner.radii, planner.data)
-    kernel = planner.load("staging.reorder_filters", pointers, layer, tile, restore, clear, warps=8, registers=None)
+    kernel = planner.load(
+        "staging.reorder_filters",
+        pointers,
+        layer,
+        tile,
+        restore,
+        clear,
+        target.without_steps(),
+        warps=8,
+        registers=None,
+    )
     programs = layer.groups * ceil_div(layer.filters, tile.filters)
-    span, splits = planner.split(kernel, programs, _pixel_tiles(problem, problem.out_size, tile.pixels), 1)
+    span, splits = planner.split(
+        kernel, programs, ceil_div(problem.batch * math.prod(problem.out_size), tile.pixels), 1
+    )
     return kernel.bind(programs * splits, problem.batch, *problem.out_size, span)
 
 

@@ -27,6 +27,8 @@ THREADS = 128
 MAX_RUN = 16
 # Kernels are compiled for one size of map only if this share of their products or more would meet padding.
 MIN_PADDING_SHARE = 0.2
+# From this many taps, arithmetic takes several times as long as memory, and a launch that packs the weight is nothing.
+LARGE_KERNEL = 11 * 11
 
 
 class Strips(NamedTuple):
@@ -65,9 +67,9 @@ def offers(problem: Problem, which: Pass) -> list[Strips]:
     # Equal strips leave the least overhang: 14 outputs are two of 7.
     blocks = ceil_div(target[along], _longest_run(problem))
     likeliest = _strips(problem, which, ceil_div(target[along], blocks), batch * blocks * target[1 - along])
-    return (
-        [likeliest] if which == Pass.WEIGHT_GRADIENT else [likeliest, likeliest._replace(packed=not likeliest.packed)]
-    )
+    if which == Pass.WEIGHT_GRADIENT or problem.taps >= LARGE_KERNEL:
+        return [likeliest]
+    return [likeliest, likeliest._replace(packed=not likeliest.packed)]
 
 
 def any_size(problem: Problem, which: Pass) -> Strips:
@@ -167,7 +169,8 @@ def _strips(problem: Problem, which: Pass, run: int, strips: int, fitted: int = 
         lanes = min(THREADS, cover(strips))
         channels = THREADS // lanes
     # A weight read in place is selected, widened and scaled at every use, and across channels it is gathered too.
-    packed = which != Pass.WEIGHT_GRADIENT and (problem.channels_last or transposed or fitted > 0)
+    large = problem.taps >= LARGE_KERNEL
+    packed = which != Pass.WEIGHT_GRADIENT and (problem.channels_last or transposed or fitted > 0 or large)
     return Strips(lanes, channels, run, lines, packed, fitted, _stacks(problem))
 
 

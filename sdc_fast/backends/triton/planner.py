@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends.base import allocator, ceil_div, conform
+from sdc_fast.backends.base import allocator, ceil_div, conform, round_up
 from sdc_fast.backends.triton import device
 from sdc_fast.backends.triton.launch import Kernel, Launch, Program
 from sdc_fast.backends.triton.layer import LayerConstants, layer_constants
@@ -54,11 +54,12 @@ class Planner:
     def split(self, kernel: Kernel, programs: int, steps: int, terms: int) -> tuple[int, int]:
         """Cut a loop of ``steps``, each adding ``terms`` to a sum, into splits. Return their span and their count.
 
-        Each split takes ``programs``, and all of them together fill the GPU once: a second, partial wave would take
-        as long as the first.
+        Each split takes ``programs``. Together they fill the GPU once, or as few times as the limit on terms allows: a
+        last, partial wave would take as long as a full one.
         """
-        wanted = max(self.gpu.processors * kernel.resident // programs, 1)
-        span = min(max(ceil_div(steps, wanted), MIN_SPAN), MAX_TERMS // terms)
+        wave, longest = self.gpu.processors * kernel.resident, MAX_TERMS // terms
+        wanted = round_up(programs * ceil_div(steps, longest), wave) // programs
+        span = min(max(ceil_div(steps, wanted), MIN_SPAN), longest)
         splits = ceil_div(steps, span)
         return ceil_div(steps, splits), splits
 

@@ -22,22 +22,22 @@ from sdc_fast.backends.base import (
     conform,
     partial_sums,
 )
-from sdc_fast.backends.triton import dense, depthwise
+from sdc_fast.backends.triton import dense, depthwise, toeplitz
 from sdc_fast.backends.triton.planner import Planner
 
-Variant = dense.Tile | depthwise.Strips
-FAMILIES: dict[type, Any] = {dense.Tile: dense, depthwise.Strips: depthwise}
+Variant = dense.Tile | depthwise.Strips | toeplitz.Blocks
+FAMILIES: dict[type, Any] = {dense.Tile: dense, depthwise.Strips: depthwise, toeplitz.Blocks: toeplitz}
 
 
 def offers(problem: Problem, which: Pass) -> dict[str, Variant]:
     """Name the variants of a pass, the likeliest to win first. Each costs the tuner a compilation, so they are few."""
-    found: list[Variant] = [*(depthwise if depthwise.takes(problem) else dense).offers(problem, which)]
+    found = [tile for family in _families(problem) for tile in family.offers(problem, which)]
     return {tile.name: tile for tile in (*found, any_size(problem, which))}
 
 
 def any_size(problem: Problem, which: Pass) -> Variant:
     """Return the variant whose programs serve every batch and image size."""
-    return (depthwise if depthwise.takes(problem) else dense).any_size(problem, which)
+    return _families(problem)[0].any_size(problem, which)
 
 
 def forward(planner: Planner, variant: str) -> Forward:
@@ -59,10 +59,10 @@ def backward(planner: Planner, picks: Picks, needs: Needs) -> Backward:
     problem = planner.problem
     for_input = _choose(problem, Pass.INPUT_GRADIENT, picks[0]) if needs[0] else None
     for_weight = _choose(problem, Pass.WEIGHT_GRADIENT, picks[1]) if needs[1] else None
-    input_sort, weight_sort = (tile.sort if isinstance(tile, dense.Tile) else 0 for tile in (for_input, for_weight))
-    # Where both gradients read the staged copy, `dense.offers` has seen to it that they agree on its order.
-    input_staged = input_sort or (isinstance(for_input, dense.Tile) and dense.clears_empty_filters(problem))
-    stage = dense.plan_staging(planner, input_sort or weight_sort) if input_staged or weight_sort else None
+    input_staged = isinstance(for_input, dense.Tile) and dense.reads_staged(problem, for_input, Pass.INPUT_GRADIENT)
+    weight_staged = isinstance(for_weight, dense.Tile) and dense.reads_staged(problem, for_weight, Pass.WEIGHT_GRADIENT)
+    sort = max(tile.sort if isinstance(tile, dense.Tile) else 0 for tile in (for_input, for_weight))
+    stage = dense.plan_staging(planner, sort) if input_staged or weight_staged else None
     convolve = for_input and FAMILIES[type(for_input)].plan_convolution(planner, for_input, Pass.INPUT_GRADIENT)
     weight_gradient = None if for_weight is None else _weight_gradient(planner, for_weight)
     layout, new_dx, needs_bias = problem.memory_format, allocator(problem, problem.input_shape), needs[2]
@@ -75,10 +75,21 @@ def backward(planner: Planner, picks: Picks, needs: Needs) -> Backward:
             convolve(staged if input_staged else dy, w, levels, table, dx, None)
         if weight_gradient is None:
             return dx, None, None
-        dw, db = weight_gradient(dy, staged if weight_sort else dy, conform(x, layout), levels, table)
+        dw, db = weight_gradient(dy, staged if weight_staged else dy, conform(x, layout), levels, table)
         return dx, dw, db if needs_bias else None
 
     return run
+
+
+def _families(problem: Problem) -> list[Any]:
+    """Return the families that take the problem, the likeliest to win first."""
+    if not depthwise.takes(problem):
+        return [toeplitz if toeplitz.takes(problem) else dense]
+    if not toeplitz.takes(problem):
+        return [depthwise]
+    # A strip's inputs serve its taps only along the strip, and in NCHW a kernel of one row has none that way.
+    direct_is_slow = problem.taps >= depthwise.LARGE_KERNEL or problem.kernel_size[problem.channels_last] == 1
+    return [toeplitz, depthwise] if direct_is_slow else [depthwise, toeplitz]
 
 
 def _choose(problem: Problem, which: Pass, variant: str) -> Variant:

@@ -52,6 +52,13 @@ class Binary:
         return self._dump("-sass")
 
     @property
+    def resident(self):
+        """How many of the program fit on one processor of the GPU that it was compiled for."""
+        major, minor = self.program.capability
+        gpu = GPUS[10 * major + minor]
+        return launch.resident_programs(gpu, self.program.warps, self.resources["REG"], self.shared_bytes)
+
+    @property
     def spills(self):
         # LLVM sometimes reserves a few bytes of stack that no instruction uses.
         return self.resources["STACK"] > 0 and re.search(r"\b(STL|LDL)\b", self.sass) is not None
@@ -61,7 +68,13 @@ class Binary:
 def planning_for(gpu):
     """Choose tiles as on a GPU with these properties."""
     with mock.patch.object(device, "properties", lambda _: gpu):
-        yield
+        yield gpu
+
+
+def with_processors(where, count):
+    """Plan as if the GPU had this many processors. The interpreter then stands for an H100."""
+    gpu = GPUS[90] if where.type == "cpu" else device.properties(where)
+    return planning_for(gpu._replace(processors=count))
 
 
 def on_meta(case):

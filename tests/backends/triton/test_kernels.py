@@ -1,7 +1,12 @@
-"""Every variant of the Triton kernels against the reference, and the paths that the common suite does not reach."""
+"""The dense and direct depthwise variants against the reference, and the paths that the common suite does not reach.
 
+These tests run on the GPU if there is one.
+"""
+
+import itertools
 import math
 import random
+import re
 from unittest import mock
 
 import pytest
@@ -11,8 +16,7 @@ import sdc_fast
 from sdc_fast.backends import triton as backend
 from sdc_fast.backends.base import Pass
 from sdc_fast.backends.triton import layer
-from tests.backends.triton.offline import GPUS, planning_for
-from tests.backends.triton.rig import interpreter
+from tests.backends.triton.offline import with_processors
 from tests.harness import Case, assert_close, check, check_variants, operands, precision, problem_of, random_case, rig
 
 LAST = {"layout": "channels_last"}
@@ -26,7 +30,7 @@ def depthwise(channels, multiplier=1, **fields):
 
 DENSE = [
     Case(channels=72, filters=136, size=(5, 7), scale=True, **LAST, **HALF),  # Sorted, with overhanging tiles.
-    Case(channels=20, filters=70, size=5, kernel=5, padding=2, stride=2, scale=True),
+    Case(channels=20, filters=70, size=5, kernel=(5, 3), padding=2, stride=2, scale=True),
     Case(channels=32, filters=144, groups=2, size=5, tf32=True, **LAST),  # Each group is sorted apart.
     Case(channels=8, filters=72, size=(9, 8), per="sample", scale=True, **LAST, **BRAIN),
     Case(channels=40, filters=20, per="sample", stride=(2, 1), **HALF),
@@ -42,13 +46,13 @@ DENSE = [
 DEPTHWISE = [
     depthwise(72, size=(5, 11), **LAST, **HALF),
     depthwise(3, batch=5, size=(19, 15), kernel=5, padding=2),
-    depthwise(6, kernel=7, padding=3, size=9, **LAST, **BRAIN),  # Two bands of lines.
+    depthwise(6, kernel=7, padding=3, size=(3, 10), **LAST),  # Two bands of lines.
     depthwise(4, 3, kernel=(4, 5), stride=(2, 3), padding=(1, 4), size=11, **LAST, **HALF),
     depthwise(4, 2, kernel=(3, 4), stride=(4, 2), dilation=(3, 2), padding=(5, 2), size=11, dtype=torch.float64),
     depthwise(8, per="sample", kernel=5, padding=2, stride=2, **LAST),
     depthwise(3, 2, per="sample", **HALF),
-    depthwise(1, batch=40, size=(9, 30), radius=1, bias=False),  # Several splits.
-    depthwise(3, kernel=13, padding=6, size=(7, 5)),  # Fitted strips.
+    depthwise(1, batch=20, size=(9, 30), radius=1, bias=False),  # Several splits.
+    depthwise(3, kernel=(9, 7), padding=(4, 3), size=(5, 3)),  # Fitted strips.
     depthwise(4, 2, kernel=(8, 6), padding=(9, 3), size=(3, 4), per="sample", **LAST),
     depthwise(3, batch=19, kernel=(1, 5), stride=(1, 2), padding=(0, 2), size=(1, 21)),  # Samples for rows.
 ]
@@ -59,35 +63,35 @@ def test_every_variant(case):
     check_variants("triton", case)
 
 
-def test_tiles_of_a_large_card():
-    case = Case(channels=128, filters=128, size=(12, 11), bias=False, **LAST, **BRAIN)
-    with interpreter(), planning_for(GPUS[90]._replace(processors=1)):
-        assert "dense-256x64x128" in check_variants("triton", case, device=torch.device("cpu"))
+def test_the_tile_that_only_hopper_takes():
+    case = Case(batch=1, channels=128, filters=128, size=(17, 16), radius=(1, 0), bias=False, **LAST, **BRAIN)
+    with rig("triton") as device, with_processors(device, 1) as gpu:
+        if gpu.capability[0] != 9:
+            pytest.skip("needs compute capability 9")
+        for name in ("dense-256x64x128", "dense-256x128x64"):
+            check("triton", case, name, device=device)
 
 
 def test_more_splits_than_lanes():
-    with planning_for(GPUS[90]):
-        check("triton", Case(batch=9, channels=2, filters=3, size=16, needs=(False, True, True), kernel=1, padding=0))
+    case = Case(batch=9, channels=2, filters=3, size=16, needs=(False, True, True), kernel=1, padding=0)
+    with rig("triton") as device, with_processors(device, 132):
+        check("triton", case, device=device)
 
 
 @pytest.mark.parametrize(
-    ("kinds", "dtype"),
-    [(("sorted", "dense"), torch.float32), (("dense", "sorted"), torch.float32), (("sorted", "dense"), torch.float16)],
+    "case", [Case(filters=70, size=3), Case(filters=70, size=3, **LAST, **HALF), Case(size=3)], ids=repr
 )
-def test_gradients_may_disagree_on_sorting(kinds, dtype):
-    case = Case(filters=70, size=4, dtype=dtype, **LAST)
-    with rig("triton") as device, precision(False):
+def test_any_two_gradient_variants_work_together(case):
+    """They share one staged copy of dy."""
+    plan = backend.plan_backward
+    with rig("triton") as device:
         problem = problem_of(case, device)
-        picks = tuple(
-            next(name for name in backend.variants(problem, which) if name.startswith(kind))
-            for which, kind in zip((Pass.INPUT_GRADIENT, Pass.WEIGHT_GRADIENT), kinds, strict=True)
-        )
-        plan = backend.plan_backward
-        with mock.patch.object(backend, "plan_backward", lambda problem, _, needs: plan(problem, picks, needs)):
-            check("triton", case, device=device)
+        for picks in itertools.product(*(backend.variants(problem, which) for which in list(Pass)[1:])):
+            with mock.patch.object(backend, "plan_backward", lambda p, _, needs, picks=picks: plan(p, picks, needs)):
+                check("triton", case, device=device)
 
 
-@pytest.mark.parametrize("case", [DENSE[1], DENSE[4], DENSE[6], DEPTHWISE[3], DEPTHWISE[6]], ids=repr)
+@pytest.mark.parametrize("case", [DENSE[4], DENSE[6], DENSE[8], DEPTHWISE[3], DEPTHWISE[6], DEPTHWISE[10]], ids=repr)
 def test_64_bit_offsets(case):
     with mock.patch.object(layer, "needs_wide_offsets", lambda _: True):
         check_variants("triton", case)
@@ -132,6 +136,16 @@ def test_a_tap_dead_in_every_sample_gets_no_gradient_from_an_infinite_input(grou
 def test_an_unknown_variant_is_named():
     with rig("triton") as device, pytest.raises(ValueError, match=r"variant must be one of .*dense-.*got 'fastest'"):
         backend.plan_forward(problem_of(Case(), device), "fastest")
+
+
+def test_the_cases_reach_every_kind_of_variant():
+    with rig("triton") as device:
+        problems = [problem_of(case, device) for case in DENSE + DEPTHWISE]
+        names = {name for problem in problems for which in Pass for name in backend.variants(problem, which)}
+    assert {re.sub(r"-[\dx]+", "", name) for name in names} == {
+        *("dense", "dense-packed", "sorted", "sorted-packed", "sorted-restored"),
+        *("depthwise", "depthwise-packed", "depthwise-fitted"),
+    }
 
 
 @pytest.mark.exhaustive

@@ -38,9 +38,25 @@ def test_depthwise_work_falls_with_the_radius(which, layout):
     assert full.loaded >= 3 * centre.loaded
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("which", Pass)
+def test_fitted_strips_multiply_next_to_no_padding(which, layout):
+    """A 13x13 kernel on a 4x4 map: 16 of an output's 169 taps meet the map."""
+    case = DEPTHWISE.but(batch=128, size=4, kernel=13, padding=6, radius=6, layout=layout)
+    needed = case.batch * case.channels * 16 * 16
+    assert needed <= work(case, which).products <= (1.25 if which == Pass.WEIGHT_GRADIENT else 1) * needed
+
+
+@pytest.mark.parametrize("which", Pass)
+def test_toeplitz_products_skip_dead_rows_of_taps(which):
+    case = Case(batch=8, channels=1, filters=1, size=64, kernel=31, padding=15, bias=False, dtype=torch.float16)
+    full, half, centre = (work(case.but(radius=radius), which, "toeplitz").products for radius in (15, 7, 0))
+    assert full >= 1.5 * half >= 4 * centre > 0
+
+
 @pytest.mark.parametrize("which", Pass)
 def test_sorting_skips_what_the_given_order_cannot(which):
-    case = DENSE.but(filters=128, kernel=3, padding=1, radius=(1, -1))
+    case = DENSE.but(channels=16, filters=128, kernel=3, padding=1, radius=(1, -1), dtype=torch.bfloat16)
     assert 2 * work(case, which, "sorted").products == work(case, which, "dense").products
 
 
@@ -65,14 +81,15 @@ def test_a_strided_input_gradient_multiplies_no_gaps(case):
 @pytest.mark.parametrize(
     ("case", "forward"),
     [
-        (Case(filters=256, size=3, dtype=torch.float16), ["dense_forward"]),  # Sorted, and the most launches there are.
+        (Case(filters=72, size=3, dtype=torch.float16), ["dense_forward"]),  # Staged, and the most launches there are.
         (Case(per="sample"), ["dense_forward"]),
         (Case(per="connection", layout="channels_last"), ["dense_forward"]),
         (Case(filters=4, groups=4), ["depthwise_direct"]),
+        (Case(filters=4, groups=4, layout="channels_last"), ["pack_weight", "depthwise_direct"]),
         (
-            Case(filters=4, groups=4, layout="channels_last"),
-            ["pack_weight", "depthwise_direct"],
-        ),  # The weight's layout copy.
+            Case(filters=4, groups=4, kernel=13, padding=6, layout="channels_last", dtype=torch.float16),
+            ["toeplitz_prepare", "toeplitz_product"],
+        ),
     ],
     ids=repr,
 )

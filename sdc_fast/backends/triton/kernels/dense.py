@@ -16,6 +16,7 @@ from sdc_fast.backends.triton.kernels.parts import (
     live_range,
     load_levels,
     load_radii,
+    multiply_add,
     peel,
     peel_in_loop,
     phase_origin,
@@ -23,25 +24,12 @@ from sdc_fast.backends.triton.kernels.parts import (
     spread,
     tap_ring,
     turn,
+    uniform,
     within,
 )
 
 # A ring whose factor is this far below an outer ring's adds nothing that even float64 could hold.
 NEGLIGIBLE = tl.constexpr(2.0**-60)
-
-
-@triton.jit
-def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor, layer: tl.constexpr) -> tl.tensor:
-    return tl.dot(left, right, sums, input_precision="tf32" if layer.tf32 else "ieee", out_dtype=sums.dtype)
-
-
-@triton.jit
-def uniform(count: tl.tensor) -> tl.tensor:
-    """Return the same number, in a way that shows the assembler that a warp's lanes agree on it.
-
-    A loop with such a bound keeps its counters and the tensor cores' descriptors in uniform registers.
-    """
-    return tl.max(tl.where(tl.arange(0, 32) == 0, count, -1), 0)
 
 
 @triton.jit
@@ -142,6 +130,7 @@ def dense_forward(
     A program owns a tile of pixels by filters, and goes from the largest radius among them inwards, ring by ring. Dead
     weights are masked out of the loads. The sums are kept in units of the current ring's factor, as in Horner's rule,
     so both operands go from memory to the tensor cores untouched and no launch is spent on scaling the weight.
+    With `tile.packed`, w comes from `pack_weight`, scaled already. With `tile.restored`, y is left in sorted order.
     """
     filter_tile, rest = peel(index(tl.program_id(0), layer), (layer.filters + tile.filters - 1) // tile.filters)
     group, rest = peel(rest, layer.groups)
@@ -164,21 +153,29 @@ def dense_forward(
     else:
         radii = load_radii(levels + filters, slots < layer.filters, table, layer)
     reach = uniform(tl.max(radii, 0))
-    tap_step: tl.constexpr = layer.channels if weight_channels_last else 1
-    channel_step: tl.constexpr = 1 if weight_channels_last else layer.taps
-    w += filters[:, None] * (layer.taps * layer.channels) + channels[None, :] * channel_step
+    if tile.packed:
+        tap_step: tl.constexpr = layer.groups * layer.channels * layer.filters
+        channel_step: tl.constexpr = layer.filters
+        members = filters - group * layer.filters if layer.per_sample else slots
+        w += (group * layer.channels + channels)[:, None] * channel_step + members[None, :]
+    else:
+        tap_step: tl.constexpr = layer.channels if weight_channels_last else 1
+        channel_step: tl.constexpr = 1 if weight_channels_last else layer.taps
+        w += filters[:, None] * (layer.taps * layer.channels) + channels[None, :] * channel_step
 
     blocks: tl.constexpr = (layer.channels + tile.channels - 1) // tile.channels
     unit, peak = empty_sum(y), empty_sum(y)
     sums = tl.full((tile.pixels, tile.filters), 0, unit.dtype)
     for passed in range(layer.outer_ring + 1):
         ring = layer.outer_ring - passed
-        cutoff, factor = cutoff_of(table, ring), tl.where(ring <= reach, factor_of(table, ring, layer), 0)
-        negligible = tl.abs(factor) <= peak * NEGLIGIBLE
-        peak = tl.maximum(peak, tl.abs(factor))
-        live = tl.where(negligible, -1, radii) >= ring
-        sums *= tl.where(negligible, 1, unit) / tl.where(negligible, 1, factor)
-        unit = tl.where(negligible, unit, factor)
+        cutoff, live = cutoff_of(table, ring), radii >= ring
+        if not tile.packed:
+            factor = tl.where(ring <= reach, factor_of(table, ring, layer), 0)
+            negligible = tl.abs(factor) <= peak * NEGLIGIBLE
+            peak = tl.maximum(peak, tl.abs(factor))
+            live = tl.where(negligible, -1, radii) >= ring
+            sums *= tl.where(negligible, 1, unit) / tl.where(negligible, 1, factor)
+            unit = tl.where(negligible, unit, factor)
         ends, edges = ring_sides(ring, (0, 0), False, layer)
         # One flat loop over taps and blocks of channels keeps the pipeline of loads full.
         for step in range(tl.where(ring <= reach, ends[3] * blocks, 0)):
@@ -191,21 +188,28 @@ def dense_forward(
             inputs = turn(tl.load(x + (shift + channel_offsets(first, plane, layer)), inside, 0.0), layer)
 
             tap = index(row, layer) * layer.columns.kernel + column
-            used = live[:, None] & real[None, :]
-            weights = tl.load(w + (tap * tap_step + first * channel_step), used, 0.0)
-            if layer.per_connection:
-                connections = levels + first + (filters[:, None] * layer.channels + channels[None, :])
-                weights = tl.where(load_levels(connections, used) >= cutoff, weights, 0.0)
-            sums = multiply_add(inputs, tl.trans(weights), sums, layer)
+            taps = w + (tap * tap_step + first * channel_step)
+            if tile.packed:
+                kept = live if layer.per_sample else slots < layer.filters
+                weights = tl.load(taps, real[:, None] & kept[None, :], 0.0)
+            else:
+                used = live[:, None] & real[None, :]
+                weights = tl.load(taps, used, 0.0)
+                if layer.per_connection:
+                    connections = levels + first + (filters[:, None] * layer.channels + channels[None, :])
+                    weights = tl.where(load_levels(connections, used) >= cutoff, weights, 0.0)
+                weights = tl.trans(weights)
+            sums = multiply_add(inputs, weights, sums, layer)
 
-    sums *= unit
+    if not tile.packed:
+        sums *= unit
     if bias is not None:
         sums += tl.load(bias + filters, slots < layer.filters, 0.0).to(sums.dtype)[None, :]
     if layer.channels_last and not layer.per_sample:
         # The same addresses without a division each, which a sorted tile, stored element by element, cannot afford.
         sample, pixel = 0, rest * tile.pixels + tl.arange(0, tile.pixels)
     at = pixel_offsets(sample, pixel, out_plane, layer.groups * layer.filters, layer)
-    y = tile_pointers(y, at, filters, out_plane, layer)
+    y = tile_pointers(y, at, group * layer.filters + slots if tile.restored else filters, out_plane, layer)
     tl.store(y, turn(sums.to(y.dtype.element_ty), layer), tile_mask(exists, slots < layer.filters, layer))
 
 
@@ -225,13 +229,14 @@ def dense_input_gradient(
     layer: tl.constexpr,
     tile: tl.constexpr,
     survey: tl.constexpr,
+    dy_layer: tl.constexpr,
 ) -> None:
     """dx[pixel, channel] = sum over live taps and filters of dy[pixel - tap, filter] * packed[tap, channel, filter].
 
     A program owns a tile of pixels by channels. Its pixels lie whole strides apart, so they meet the same taps and no
     product is spent on the gaps of a stride. Each ring stops at its last live filter; when dy and the packed weight
     are sorted, no dead one comes before that. `survey` is a power of two that covers the group's filters, or 0 to
-    run through them all.
+    run through them all. `dy_layer` has the layout of dy. With `tile.packed`, the weight's channels are adjacent.
     """
     channel_tile, rest = peel(index(tl.program_id(0), layer), (layer.channels + tile.channels - 1) // tile.channels)
     group, rest = peel(rest, layer.groups)
@@ -247,12 +252,14 @@ def dense_input_gradient(
     first_column, left = phase_origin(column_phase, columns)
     top, left = top + phase_row, left + phase_column
     plane, out_plane = index(height, layer) * width, index(out_height, layer) * out_width
-    corner = pixel_offsets(sample, top * out_width + left, out_plane, layer.groups * layer.filters, layer)
+    corner = pixel_offsets(sample, top * out_width + left, out_plane, layer.groups * layer.filters, dy_layer)
     top = tl.where(exists, top, -1)  # A pixel that does not exist is reached by no output.
     channels = channel_tile * tile.channels + tl.arange(0, tile.channels)
     slots = tl.arange(0, tile.filters)
-    dy = tile_pointers(dy, corner, group * layer.filters + slots, out_plane, layer)
-    packed += (group * layer.channels + channels)[:, None] * layer.filters + slots[None, :]
+    dy = tile_pointers(dy, corner, group * layer.filters + slots, out_plane, dy_layer)
+    slot_step: tl.constexpr = layer.channels if tile.packed else 1
+    channel_step: tl.constexpr = 1 if tile.packed else layer.filters
+    packed += group * (layer.channels * layer.filters) + channels[:, None] * channel_step + slots[None, :] * slot_step
 
     levels += group * layer.filters
     if layer.per_sample:
@@ -277,18 +284,18 @@ def dense_input_gradient(
             row, column = ring_tap(number, ends, edges)
             first, real = index(block, layer) * tile.filters, in_block(block, tile.filters, layer.filters)
             up, back = index(row, layer) * layer.rows.hop, index(column, layer) * layer.columns.hop
-            shift = pixel_offsets(0, up * out_width + back, out_plane, layer.groups * layer.filters, layer)
-            inside = tile_mask(within(top - up, out_height) & within(left - back, out_width), real, layer)
-            gradients = turn(tl.load(dy + (channel_offsets(first, out_plane, layer) - shift), inside, 0.0), layer)
+            shift = pixel_offsets(0, up * out_width + back, out_plane, layer.groups * layer.filters, dy_layer)
+            inside = tile_mask(within(top - up, out_height) & within(left - back, out_width), real, dy_layer)
+            gradients = turn(tl.load(dy + (channel_offsets(first, out_plane, dy_layer) - shift), inside, 0.0), dy_layer)
 
             row, column = first_row + row * layer.rows.period, first_column + column * layer.columns.period
-            at = (row * layer.columns.kernel + column) * (layer.groups * layer.channels * layer.filters) + first
-            weights = tl.load(packed + at, (channels < layer.channels)[:, None] & real[None, :], 0.0)
+            at = (row * layer.columns.kernel + column) * (layer.groups * layer.channels * layer.filters)
+            weights = tl.load(
+                packed + (at + first * slot_step), (channels < layer.channels)[:, None] & real[None, :], 0.0
+            )
             if layer.per_sample:
                 live = (load_levels(levels + first + slots, real) >= cutoff)[None, :]
                 weights = tl.where(live, weights, 0.0)
-                if gradients.dtype == tl.float16:
-                    gradients = tl.where(live, gradients, 0.0)
             sums = multiply_add(gradients, tl.trans(weights), sums, layer)
 
     in_row, in_column = phase_row * layer.rows.stride + row_phase, phase_column * layer.columns.stride + column_phase
@@ -327,13 +334,14 @@ def dense_weight_gradient(
     pitch: tl.constexpr,
     abreast: tl.constexpr,
     with_bias: tl.constexpr,
+    staged_layer: tl.constexpr,
 ) -> None:
     """partials[split, filter, tap, channel] = sum over its pixels of dy[pixel, filter] * x[pixel + tap, channel].
 
     A program owns a tile of (tap, channel) pairs by filters, and `span` tiles of pixels; it ends at once if none of
     its taps is live. Taps lie `pitch` pairs apart, so a narrow layer fills a tile with several taps, which then share
-    one load of dy. That comes from `staged`, which is in the tile's order of filters. One more program for each tile of
-    filters sums dy itself for the bias. See `sum_partials` for the layout.
+    one load of dy. That comes from `staged`, in the tile's order of filters and the layout of `staged_layer`. One
+    more program for each tile of filters sums dy itself for the bias. See `sum_partials` for the layout.
     """
     pair_tiles: tl.constexpr = (layer.taps * pitch + tile.channels - 1) // tile.channels
     pair_tile, rest = peel(index(tl.program_id(0), layer), pair_tiles + with_bias)
@@ -378,7 +386,7 @@ def dense_weight_gradient(
     sums = tl.full((tile.channels, tile.filters), 0, empty_sum(dy).dtype)
     for step in range(begin, end):
         sample, pixel, exists = pixel_tile(index(step, layer), batch, out_plane, tile.pixels, abreast, layer)
-        gradients = load_gradients(staged, (sample, pixel, exists), out_plane, group, slots, layer)
+        gradients = load_gradients(staged, (sample, pixel, exists), out_plane, group, slots, staged_layer)
         if layer.per_sample:
             own = load_levels(levels + sample * (layer.groups * layer.filters) + filters, slots < layer.filters)
             gradients = tl.where((own >= cutoff)[None, :], gradients, 0.0)

@@ -262,13 +262,13 @@ def depthwise_weight_gradient(
     top = tl.cdiv(tl.maximum(across.padding - (first + lines - 1) * across.dilation, 0), across.stride)
     bottom = tl.cdiv(tl.maximum(in_shape[1] + across.padding - first * across.dilation, 0), across.stride)
     top, bottom = tl.where(sums_bias, 0, top), tl.where(sums_bias, out_shape[1], tl.minimum(bottom, out_shape[1]))
-    breadth = tl.maximum(bottom - top, 1)
+    breadth = tl.maximum(bottom - top, 0)
 
     totals = tl.full((lanes + filters).shape, 0, empty_sum(dy).dtype)
     taps: tl.constexpr = lines * line_taps
     sums = (totals,) * taps
     for step in range(split * span, tl.minimum((split + 1) * span, tl.cdiv(batch * blocks * breadth, tile.strips))):
-        line, stack = peel_in_loop(index(step, layer) * tile.strips + lanes, breadth, layer)
+        line, stack = peel_in_loop(index(step, layer) * tile.strips + lanes, tl.maximum(breadth, 1), layer)
         block, sample = peel_in_loop(stack, blocks, layer)
         line, exists = top + line, (sample < batch) & real
         gradients = load_line(dy, out_shape, (sample, block * run, line), filters, exists, run, layer, tile)

@@ -20,16 +20,21 @@ def peel(number: tl.tensor, count: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def peel_by_reciprocal(number: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """`peel` for 32-bit numbers. Their product with a 32-bit reciprocal gives the quotient, or one less."""
+    reciprocal = tl.full((), 0xFFFFFFFF, tl.uint32) // tl.cast(count, tl.uint32)
+    rest = tl.umulhi(tl.cast(number, tl.uint32), reciprocal).to(tl.int32)
+    digit = number - rest * count
+    return tl.where(digit >= count, digit - count, digit), tl.where(digit >= count, rest + 1, rest)
+
+
+@triton.jit
 def peel_in_loop(number: tl.tensor, count: tl.tensor, layer: tl.constexpr) -> tl.tuple:
-    """`peel` with the division hoisted: a 32-bit reciprocal gives the quotient, or one less."""
+    """`peel` in a form whose division can be hoisted out of a loop."""
     if layer.wide:
         digit, rest = peel(number, count)
     else:
-        reciprocal = tl.full((), 0xFFFFFFFF, tl.uint32) // tl.cast(count, tl.uint32)
-        rest = tl.umulhi(tl.cast(number, tl.uint32), reciprocal).to(tl.int32)
-        digit = number - rest * count
-        rest = tl.where(digit >= count, rest + 1, rest)
-        digit = tl.where(digit >= count, digit - count, digit)
+        digit, rest = peel_by_reciprocal(number, count)
     return digit, rest
 
 
@@ -43,6 +48,20 @@ def within(position: tl.tensor, size: tl.tensor) -> tl.tensor:
 def empty_sum(operand: tl.tensor) -> tl.tensor:
     """Return 0 in the dtype that an operand's elements are summed in: float64 for float64, and otherwise float32."""
     return tl.full((), 0, tl.float64 if operand.dtype.element_ty == tl.float64 else tl.float32)
+
+
+@triton.jit
+def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+    return tl.dot(left, right, sums, input_precision="tf32" if layer.tf32 else "ieee", out_dtype=sums.dtype)
+
+
+@triton.jit
+def uniform(count: tl.tensor) -> tl.tensor:
+    """Return the same number, in a way that shows the assembler that a warp's lanes agree on it.
+
+    A loop with such a bound keeps its counters and the tensor cores' descriptors in uniform registers.
+    """
+    return tl.max(tl.where(tl.arange(0, 32) == 0, count, -1), 0)
 
 
 @triton.jit
@@ -63,14 +82,14 @@ def factor_of(table: tl.tensor, ring: tl.tensor, layer: tl.constexpr) -> tl.tens
 
 @triton.jit
 def radii_of(levels: tl.tensor, table: tl.tensor, layer: tl.constexpr) -> tl.tensor:
-    """Count the cutoffs that each level reaches, less one."""
+    """Return the last ring whose cutoff each level reaches, or -1."""
     radii = tl.full(levels.shape, -1, tl.int32)
     if layer.outer_ring < 16:  # Unrolled, the loads are in flight together.
         for ring in tl.static_range(layer.outer_ring + 1):
-            radii += (levels >= cutoff_of(table, ring)).to(tl.int32)
+            radii = tl.where(levels >= cutoff_of(table, ring), ring, radii)
     else:
         for ring in range(layer.outer_ring + 1):
-            radii += (levels >= cutoff_of(table, ring)).to(tl.int32)
+            radii = tl.where(levels >= cutoff_of(table, ring), ring, radii)
     return radii
 
 
@@ -137,7 +156,7 @@ def slots_of(
 
 @triton.jit
 def axis_ring(tap: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.maximum(2 * tap - (axis.kernel - 1), (axis.kernel - 1) - 2 * tap) // 2
+    return tl.maximum(2 * tap - (axis.kernel - 1), (axis.kernel - 1) - 2 * tap) >> 1
 
 
 @triton.jit
@@ -146,7 +165,8 @@ def tap_ring(tap: tl.tensor, layer: tl.constexpr) -> tl.tensor:
     # Triton 3.6 passes a nested tuple on only under a name declared constexpr.
     rows: tl.constexpr = layer.rows
     columns: tl.constexpr = layer.columns
-    column, row = peel(tap, columns.kernel)
+    # LLVM would narrow a division of such small numbers to pairs of 16 bits, which ptxas 12.9 can add wrongly.
+    column, row = peel_by_reciprocal(tap.to(tl.int32), columns.kernel)
     return tl.maximum(axis_ring(row, rows), axis_ring(column, columns))
 
 

@@ -38,8 +38,8 @@ def pack_weight(
     that reads the copy. A program moves a tile of filters by a filter's elements.
     """
     filter_size: tl.constexpr = layer.taps * layer.channels
-    element_tile, rest = peel(index(tl.program_id(0), layer), (filter_size + tile_elements - 1) // tile_elements)
-    filter_tile, group = peel(rest, (layer.filters + tile_filters - 1) // tile_filters)
+    filter_tile, rest = peel(index(tl.program_id(0), layer), (layer.filters + tile_filters - 1) // tile_filters)
+    group, element_tile = peel(rest, layer.groups)
     slots = filter_tile * tile_filters + tl.arange(0, tile_filters)
     filters = (group * layer.filters + filters_at(slots, levels + group * layer.filters, table, layer, sort))[:, None]
     elements = (element_tile * tile_elements + tl.arange(0, tile_elements))[None, :]
@@ -77,15 +77,19 @@ def reorder_filters(
     tile: tl.constexpr,
     restore: tl.constexpr,
     clear: tl.constexpr,
+    target_layer: tl.constexpr,
 ) -> None:
     """target[pixel, slot] = source[pixel, the slot's filter], or with `restore` the other way round.
 
-    With `clear`, a filter that has no taps gets 0. Gathering once here lets the products load and store whole vectors.
+    With `clear`, a filter that has no taps gets 0. The target has the layout of `target_layer`. Gathering once here
+    lets the products load and store whole vectors.
+
     A program owns a tile of the target's channels and `span` tiles of pixels, over which it spreads its sort's cost.
     """
     filter_tile, rest = peel(index(tl.program_id(0), layer), (layer.filters + tile.filters - 1) // tile.filters)
     group, split = peel(rest, layer.groups)
     plane, first = index(out_height, layer) * out_width, group * layer.filters
+    filter_count: tl.constexpr = layer.groups * layer.filters
     members = filter_tile * tile.filters + tl.arange(0, tile.filters)
     real = members < layer.filters
     if restore:
@@ -93,18 +97,22 @@ def reorder_filters(
     else:
         origins = first + filters_at(members, levels + first, table, layer, tile.sort)
     kept = real
-    if clear:
+    if clear and not layer.per_sample:
         count: tl.constexpr = layer.channels if layer.per_connection else 1
         kept = largest_levels(levels + origins * count, real, count, 1, layer) >= cutoff_of(table, 0)
     for step in range(split * span, tl.minimum((split + 1) * span, tl.cdiv(batch * plane, tile.pixels))):
         pixel, sample = peel(index(step, layer) * tile.pixels + tl.arange(0, tile.pixels), plane)
-        pixels = pixel_offsets(sample, pixel, plane, layer.groups * layer.filters, layer)
-        at, read = spread(pixels, channel_offsets(origins, plane, layer), layer)
-        at, written = spread(pixels, channel_offsets(first + members, plane, layer), layer)
+        at = pixel_offsets(sample, pixel, plane, filter_count, layer)
+        at, read = spread(at, channel_offsets(origins, plane, layer), layer)
+        to = pixel_offsets(sample, pixel, plane, filter_count, target_layer)
+        to, written = spread(to, channel_offsets(first + members, plane, target_layer), layer)
         exists, reals = spread(sample < batch, real, layer)
         exists, keeps = spread(sample < batch, kept, layer)
+        if clear and layer.per_sample:
+            samples, filters = spread(sample, origins, layer)
+            keeps = load_levels(levels + (samples * filter_count + filters), exists & reals) >= cutoff_of(table, 0)
         values = tl.load(source + (at + read), exists & reals, 0.0)
-        tl.store(target + (at + written), tl.where(keeps, values, 0.0), exists & reals)
+        tl.store(target + (to + written), tl.where(keeps, values, 0.0), exists & reals)
 
 
 @triton.jit
