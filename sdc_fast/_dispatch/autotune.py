@@ -59,9 +59,6 @@ class _Request(NamedTuple):
         keys = (search.code_key(self.problem, self.needs, part) for part in candidates.parts(step))
         return [search.verdicts.get(key, _UNCHECKED) for key in keys]
 
-    def decision(self, step: Combination, reason: str) -> Decision:
-        return Decision(as_choices(self.problem, step), reason)
-
 
 @dataclasses.dataclass
 class _Layer:
@@ -150,10 +147,10 @@ def _by_time(request: _Request, layer: _Layer, flags: Sequence[bool], patient: b
     eager, captured, any_size = found.winners(problem)
     layer.any_size[problem] = [candidate.backend for candidate in any_size]
     layer.decisions[problem] = Decision(
-        as_choices(problem, eager),
+        as_choices(eager),
         "the fastest when timed" + (", read from the cache" if found.encode() == stored else ""),
         _notes(found, faults),
-        as_choices(problem, captured),
+        as_choices(captured),
         candidates.wins_on_host_only(found.steps, eager),
     )
     if patient and layer.visits:  # A stopgap may be bound.
@@ -167,7 +164,7 @@ def _deterministic(request: _Request, layer: _Layer, capturing: bool) -> Decisio
     p, reason = request.problem, "the rule under determinism"
     large_depthwise = p.group_channels == 1 < p.groups and min(p.kernel_size) >= LARGE_DEPTHWISE_KERNEL
     if not (request.is_named or large_depthwise or p.per == "sample"):
-        return request.decision(request.any_size_step(["masked"] * len(Pass)), reason)
+        return Decision(as_choices(request.any_size_step(["masked"] * len(Pass))), reason)
     if capturing or _memory.seconds >= BUDGET_SECONDS:
         return _first_right(request, reason, capturing)._replace(lasts=1 if capturing else None)
     layer.decisions[p] = _first_right(request, reason, capturing, at_this_size=True)
@@ -180,7 +177,7 @@ def _first_right(request: _Request, reason: str, capturing: bool, at_this_size: 
     for step in () if at_this_size else steps:
         verdicts = request.verdicts(step)
         if not any(verdicts):
-            return request.decision(step, reason)
+            return Decision(as_choices(step), reason)
         if all(verdict in (None, _UNCHECKED) for verdict in verdicts) and not capturing:
             break
     if capturing:
@@ -189,7 +186,7 @@ def _first_right(request: _Request, reason: str, capturing: bool, at_this_size: 
         )
     step, faults = _run_search(request, Record(), lambda search: search.by_rule(steps))
     _warn_of_faults(faults)
-    return request.decision(step, reason)._replace(notes=_notes(Record(), faults))
+    return Decision(as_choices(step), reason, _notes(Record(), faults))
 
 
 def _stopgap(request: _Request, layer: _Layer, reason: str, capturing: bool) -> Decision:
@@ -203,7 +200,7 @@ def _stopgap(request: _Request, layer: _Layer, reason: str, capturing: bool) -> 
     step = request.any_size_step(layer.any_size[min(layer.any_size, key=distance)] if layer.any_size else [])
     if not step or any(request.verdicts(step)):
         step = request.any_size_step(["masked"] * len(Pass))
-    return request.decision(step, reason)
+    return Decision(as_choices(step), reason)
 
 
 def _stored(request: _Request, flags: Sequence[bool]) -> Decision | None:
@@ -212,7 +209,7 @@ def _stored(request: _Request, flags: Sequence[bool]) -> Decision | None:
     step = found.winners(request.problem).captured if found.steps else ()
     if not step or any(candidate.backend == "fft" for candidate in step):  # cuFFT cannot make a plan during capture.
         return None
-    return request.decision(step, "the fastest when timed, read from the cache")
+    return Decision(as_choices(step), "the fastest when timed, read from the cache")
 
 
 def _run_search(

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from sdc_fast import backends
 from sdc_fast._core.problem import Problem
-from sdc_fast._dispatch.plan import Choice, Choices, first_choices
+from sdc_fast._dispatch.plan import Choice, Choices
 from sdc_fast._dispatch.timer import Timing
 from sdc_fast.backends.base import GpuBackend, Pass
 
@@ -90,12 +90,10 @@ def parts(step: Combination) -> list[Combination]:
     return [*((candidate,) for candidate in ours), *([gradients] if together else [])]
 
 
-def as_choices(problem: Problem, combination: Combination) -> Choices:
-    """Fill in the passes that the combination leaves out, which will not run."""
-    choices = list(first_choices(combination[0].backend, problem))
-    for which, name, variant in combination:
-        choices[which] = Choice(name, variant)
-    return tuple(choices)
+def as_choices(combination: Combination) -> Choices:
+    """A pass that the combination leaves out will not run, and just repeats the first."""
+    by_pass = {which: Choice(name, variant) for which, name, variant in combination}
+    return tuple(by_pass.get(which, by_pass[combination[0].which]) for which in Pass)
 
 
 def finalists(timings: Mapping[Candidate, Timing], passes: Sequence[Pass]) -> list[Combination]:

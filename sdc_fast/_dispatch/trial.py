@@ -63,7 +63,7 @@ class Trial:
     def step(self, combination: Combination) -> Callable[[], object]:
         """Return a function that runs a whole step through autograd, built as `sdc_fast._core.call` builds it."""
         problem, needs = self._problem, self._needs
-        plan = bind(problem, as_choices(problem, combination), needs)
+        plan = bind(problem, as_choices(combination), needs)
         # The name matters only to higher derivatives, which must not come back to the tuner from here.
         convolve = plan.forward if plan.plain else differentiable(Passes("masked", problem, needs, plan))
         x, w, bias = (
@@ -111,7 +111,7 @@ class Trial:
             forward = backend_of(name).plan_forward(problem, variant)
             return lambda *radii: [forward(self._x, self._w, self._bias, *radii), None, None, None]
         needs = self._needs_of({candidate.which for candidate in combination})
-        backward = bind_backward(problem, as_choices(problem, combination), needs)
+        backward = bind_backward(problem, as_choices(combination), needs)
         return lambda *radii: [None, *backward(self._dy, self._x, self._w, *radii)]
 
     def _radii_for_timing(self, radii: Radii | None) -> Radii:
