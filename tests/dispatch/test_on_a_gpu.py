@@ -68,6 +68,8 @@ def test_a_whole_search_finds_every_variant_right_and_leaves_no_memory_behind(ca
         found = sdc_fast.explain(*tensors[:4], **case.options)
         assert torch.cuda.memory_allocated() <= before + 4096  # The tables of a few constants.
         harness.assert_results(case, harness.run("auto", case, tensors), harness.expected(case, tensors))
+    if found.forward.reason == "the only candidate":
+        pytest.skip("no kernel of ours takes this case on this card")
     assert all("us to run" in verdict.reason for verdict in found)
 
 
