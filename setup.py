@@ -15,7 +15,9 @@ X86_SETS = {
 SETS = {"portable": [], **(X86_SETS if platform.machine() == "x86_64" else {})}
 # On macOS the OpenMP runtime is the one that torch has already loaded.
 OPENMP, OPENMP_LINK = (["-Xpreprocessor", "-fopenmp"], []) if sys.platform == "darwin" else (["-fopenmp"], ["-fopenmp"])
-FLAGS = ["-std=c++17", "-O2", "-g0", "-fno-wrapv", "-ffp-contract=fast", "-fvisibility=hidden", *OPENMP]
+# The kernels are vectorised by hand. GCC's own attempts include masked loads from null pointers, which are very slow.
+OPTIMISE = ["-O2", "-fno-tree-vectorize", "-fno-wrapv", "-ffp-contract=fast"]
+FLAGS = ["-std=c++17", *OPTIMISE, "-g0", "-fvisibility=hidden", *OPENMP]
 
 CUDA_SOURCES = "sdc_fast.backends.cuda.kernels"
 

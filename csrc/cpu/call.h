@@ -97,11 +97,13 @@ class BoundPlan {
     const float *levels = reinterpret_cast<const float*>(call.levels),
                 *cutoffs = reinterpret_cast<const float*>(call.rings);
     const Index rings = p.outer_ring() + 1;
-    radii.resize(p.radius_count());
-    for (std::size_t i = 0; i < radii.size(); ++i) {
-      int reached = 0;
-      for (Index ring = 0; ring < rings; ++ring) reached += levels[i] >= cutoffs[ring];
-      radii[i] = reached - 1;
+    const Index count = p.radius_count();
+    radii.resize(round_up(count, kLanes));
+    for (Index i = 0; i < count; i += kLanes) {
+      const Vec level = i + kLanes <= count ? load(levels + i) : read_first(levels + i, count - i);
+      IntVec radius = IntVec{} - 1;
+      for (Index ring = 0; ring < rings; ++ring) radius -= level >= cutoffs[ring];  // True is -1.
+      store(&radii[i], radius);
     }
     p.radii = radii.data();
     p.scale = cutoffs + rings;

@@ -94,6 +94,7 @@ SDC_INLINE void prefetch_share(const float* pixels, Index block) {
 namespace copying {
 
 constexpr Index kPixelsAhead = 16;  // Enough lines in flight to cover the latency of memory.
+constexpr Index kFloatsAhead = 64;  // The same for each plane of a block.
 constexpr Index kShortRow = 64;     // Longer rows lose little to a last, overlapping square.
 
 enum class Mode { kLoad, kStore, kAdd };
@@ -267,21 +268,36 @@ struct Copy {
     });
   }
 
-  // Finds the plane of each lane in a block, and returns their number. Lanes past the last channel repeat another.
+  // Finds the plane of each lane in a block, and returns their number. Lanes past the last channel repeat it.
   template <bool whole>
   SDC_INLINE Index find_planes(Index b, T* (&planes)[kLanes]) const {
     const Index count = whole ? kLanes : channels.count - b * kLanes;
-    const Channels block = channels.part({b * kLanes, (b + 1) * kLanes});
-    T* first = tensor + block.first * channel;
-    // As one loop this becomes a masked load from a null `order`, which costs the processor hundreds of cycles.
-    if (block.order) {
-      for (int lane = 0; lane < count; ++lane) planes[lane] = first + block.order[lane] * block.step * channel;
-    } else {
-      SDC_UNROLL for (int lane = 0; lane < kLanes; ++lane) planes[lane] =
-          first + std::min<Index>(lane, count - 1) * block.step * channel;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      planes[lane] = tensor + channels[b * kLanes + std::min<Index>(lane, count - 1)] * channel;
     }
-    for (Index lane = count; block.order && lane < kLanes; ++lane) planes[lane] = planes[0];
     return count;
+  }
+
+  // Moves a square of kLanes planes by kLanes pixels, from `plane(lane)` to `pixel(i)` or back. The first `done` pixels
+  // were in the square before, and only `count` planes exist.
+  template <class Plane, class Pixel>
+  static SDC_INLINE void move_square(Plane plane, Pixel pixel, Index done, Index count, bool prefetch) {
+    Vec v[kLanes];
+    if constexpr (mode == Mode::kLoad) {
+      SDC_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = read<kLanes>(plane(i));
+      if (prefetch) {
+        SDC_UNROLL for (int i = 0; i < kLanes; ++i) __builtin_prefetch(plane(i) + kFloatsAhead);
+      }
+      transpose_square(v);
+      SDC_UNROLL for (int i = 0; i < kLanes; ++i) store(pixel(i), v[i]);
+    } else {
+      SDC_UNROLL for (int i = 0; i < kLanes; ++i) v[i] =
+          mode == Mode::kAdd && i < done ? Vec{} : take<kLanes>(pixel(i));
+      transpose_square(v);
+      SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (i < count) put<kLanes>(plane(i), v[i]);
+      }
+    }
   }
 
   // Runs of `joined` rows whose pixels, at least kLanes, are adjacent in the tensor. They are transposed in squares,
@@ -298,22 +314,25 @@ struct Copy {
         const Index down = joined > 1 ? unsigned(x) / unsigned(c.cols) : 0;
         float* lanes = c.buffer + b * c.block + (y + down) * c.buffer_row + (joined > 1 ? 0 : x * c.buffer_pixel);
         const Index* place = joined > 1 ? places + x - down * c.cols : places;
-        Vec v[kLanes];
-        if constexpr (mode == Mode::kLoad) {
-          SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
-            v[i] = read<kLanes>(planes[i] + at);
-            __builtin_prefetch(planes[i] + at + 4 * kLineFloats);
-          }
-          transpose_square(v);
-          SDC_UNROLL for (int i = 0; i < kLanes; ++i) store(lanes + place[i], v[i]);
-        } else {
-          SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
-            v[i] = mode == Mode::kAdd && x + i < next ? Vec{} : take<kLanes>(lanes + place[i]);
-          }
-          transpose_square(v);
-          SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
-            if (i < count) put<kLanes>(planes[i] + at, v[i]);
-          }
+        move_square([&](int i) SDC_LAMBDA { return planes[i] + at; },
+                    [&](int i) SDC_LAMBDA { return lanes + place[i]; }, next - x, count, c.channel > kFloatsAhead);
+      }
+    }
+  }
+
+  // The same for whole blocks whose planes and pixels are both evenly spaced, which need no tables.
+  void transpose_even_squares(Index blocks) const {
+    const Copy c = *this;
+    const Index stride = c.channels.step * c.channel;
+    for (Index b = 0; b < blocks; ++b) {
+      for (Index y = 0; y < c.rows; ++y) {
+        for (Index next = 0; next < c.cols; next += kLanes) {
+          const Index x = std::min(next, c.cols - kLanes);
+          T* first = c.tensor + c.channels.first * c.channel + b * kLanes * stride + y * c.row + x;
+          float* lanes = c.buffer + b * c.block + y * c.buffer_row + x * c.buffer_pixel;
+          move_square([&](int i) SDC_LAMBDA { return first + i * stride; },
+                      [&](int i) SDC_LAMBDA { return lanes + i * c.buffer_pixel; }, next - x, kLanes,
+                      stride > kFloatsAhead);
         }
       }
     }
@@ -361,11 +380,14 @@ struct Copy {
     const Index whole = channels.count / kLanes, rest = channels.count % kLanes;
     const Index joined = row == cols && cols <= kShortRow && rows < (1 << 24) ? rows : 1;
     if (pixel == 1 && joined * cols >= kLanes) {
+      const bool even = joined == 1 && !channels.order;
+      if (even) transpose_even_squares(whole);
+      if (even && !rest) return;
       Index places[kShortRow + kLanes];
       for (Index i = 0, period = joined > 1 ? cols : kLanes; i < (joined > 1 ? cols : 0) + kLanes; ++i) {
         places[i] = i < period ? i * buffer_pixel : places[i - period] + buffer_row;
       }
-      for (Index b = 0; b < whole; ++b) transpose_squares<true>(b, joined, places);
+      for (Index b = 0; b < whole && !even; ++b) transpose_squares<true>(b, joined, places);
       if (rest) transpose_squares<false>(whole, joined, places);
     } else if (pixel == 1 && cols >= 4) {
       for (Index b = 0; b < whole; ++b) transpose_block<true>(b);

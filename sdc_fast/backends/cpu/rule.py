@@ -1,121 +1,100 @@
 """The fixed rule: which algorithm takes a problem, and whether it beats torch's own convolution.
 
-Each way of running a training step has a cost that is linear in a few counts of vector operations. The prices are
-nanoseconds on two Zen 3 cores, fitted by non-negative least squares, on relative error, to the times from
-``python -m benchmarks.sweep --seed 0 --count 300 --variants``. Only their ratios matter.
+The time of each pass is estimated as a sum of counts of work, each at its price. The prices, in the folder beside this
+file, are nanoseconds on two cores; only their ratios matter. ``python -m benchmarks.sweep.fit`` measures and fits them,
+together with the lead that our estimate must have over that of `masked` before we trust it.
 """
 
 import functools
-import math
+import json
+from pathlib import Path
+from typing import TypedDict
 
 import torch
 
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends import aten
 from sdc_fast.backends.base import Needs, Pass
-from sdc_fast.backends.cpu import depthwise
+from sdc_fast.backends.cpu import dense, depthwise, onednn
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
+from sdc_fast.backends.cpu.work import Counts, measure
 
-PRICES = {
-    "direct": {"product": 0.055, "run": 0.069, "move": 7.1, "weight": 3.4, "pixel": 2.0, "group": 3100, "call": 41e3},
-    "winograd": {"product": 2.8, "move": 170, "weight": 63, "call": 46e3},
-    **depthwise.PRICES,
-    "masked": {"product": 0.089, "run": 0.7, "move": 3.4, "weight": 14, "call": 1.2e6},  # On channels-last maps.
-}
-PRICES["direct-by-sample"] = PRICES["direct"]
-# The estimates are rough, and `masked` is never far from the baseline, so a doubtful case needs a lead. It needs more
-# on the dense kernels with at most FEW_CHANNELS, for which oneDNN has special ones. These, and the price of a masked
-# call, left the least shortfall below the floor on some 600 doubtful shapes.
-LEAD, FEW_CHANNELS_LEAD, FEW_CHANNELS = 1.7, 3.5, 4
-# Winograd's 6x6 points give a tile of this side for each kernel size.
-TILES = {
-    (3, 3): (4, 4),
-    (5, 5): (4, 4),
-    (7, 7): (3, 3),
-    (1, 3): (1, 6),
-    (1, 5): (1, 4),
-    (1, 7): (1, 2),
-    (3, 1): (6, 1),
-    (5, 1): (4, 1),
-    (7, 1): (2, 1),
-}
+# For each pass.
+Times = tuple[float, ...]
 
 
-def counts(problem: Problem) -> dict[str, dict[str, float]]:
-    """Count the work of each algorithm that can take the problem, and of torch's convolution."""
-    p, lanes = problem, LANES[instruction_set()]
+class Table(TypedDict):
+    # For each algorithm and each kind of `masked`, and each of its kinds of work, a price in each pass.
+    prices: dict[str, dict[str, list[float]]]
+    # For each kind of `masked`, the lead for a forward pass alone and for a training step.
+    leads: dict[str, list[float]]
 
-    def vectors(count: int) -> int:
-        return math.ceil(count / lanes)
 
-    channels, filters, taps = p.group_channels, p.group_filters, math.prod(p.kernel_size)
-    inputs, outputs = p.batch * math.prod(p.in_size), p.batch * math.prod(p.out_size)
-    # Two passes have filters in the lanes, and the input gradient has channels there.
-    products = p.groups * (2 * channels * vectors(filters) + filters * vectors(channels))
-    dense: dict[str, float] = {
-        "product": outputs * taps * products,
-        "run": outputs * taps * p.groups * (vectors(channels) + vectors(filters)),
-        "move": p.groups * (inputs * vectors(channels) + outputs * vectors(filters)),
-        "weight": taps * products,
-        "call": 1,
-    }
-    found = {"direct": {**dense, "pixel": p.groups * (inputs + outputs), "group": p.groups}}
-    if p.per == "sample":
-        found["direct-by-sample"] = {**found["direct"], "weight": dense["weight"] * p.batch}
-    side = TILES.get(p.kernel_size)
-    # Per-sample radii add a second pass to Winograd's result, which a narrower dtype would round twice.
-    if (
-        side
-        and p.stride == (1, 1)
-        and all(k == 1 or a % d == 0 for k, a, d in zip(p.kernel_size, p.padding, p.dilation, strict=True))
-        and (p.per != "sample" or p.dtype == torch.float32)
-    ):
-        tiles = p.batch * math.ceil(p.out_size[0] / side[0]) * math.ceil(p.out_size[1] / side[1])
-        transforms = tiles * p.groups * (vectors(channels) + vectors(filters))
-        found["winograd"] = {"product": tiles * products, "move": transforms, "weight": products, "call": 1}
-    found |= depthwise.counts(p, lanes)
-    share = vectors(p.groups) / p.groups if channels == 1 else 1  # oneDNN too puts depthwise groups in the lanes.
-    found["masked"] = {**{kind: count * share for kind, count in dense.items()}, "call": 1}
+def table_path() -> Path:
+    """The portable build has no prices of its own."""
+    return Path(__file__).with_name("prices") / ("avx512.json" if instruction_set() == "avx512" else "avx2.json")
+
+
+@functools.cache
+def table() -> Table:
+    found: Table = json.loads(table_path().read_bytes())
+    for name, prices in depthwise.PRICES.items():  # Until these are fitted.
+        found["prices"][name] = {kind: [price / 6] * 3 for kind, price in prices.items()} | {"call": [3e3] * 3}
     return found
 
 
+def counts(problem: Problem) -> Counts:
+    """Count the work of each algorithm that can take the problem, and last that of its kind of `masked`."""
+    lanes = LANES[instruction_set()]
+    work = measure(problem, lanes)
+    ours = dense.counts(problem, work) | depthwise.counts(problem, lanes)
+    return ours | {onednn.kind(problem): onednn.counts(problem, work, lanes)}
+
+
+def estimate(prices: dict[str, list[float]], work: dict[str, float]) -> Times:
+    """Work that has no price is free."""
+    priced = [(count, prices[kind]) for kind, count in work.items() if kind in prices]
+    return tuple(sum(count * price[which] for count, price in priced) for which in Pass)
+
+
+def ranking(times: dict[str, Times], which: Pass) -> tuple[str, ...]:
+    """One algorithm makes both gradients, so those two passes are ranked by their sum."""
+    passes = slice(1) if which == Pass.FORWARD else slice(1, None)
+    return tuple(sorted(times, key=lambda name: (sum(times[name][passes]), name)))
+
+
 @functools.lru_cache(maxsize=1024)
-def costs(problem: Problem) -> dict[str, float]:
-    return {
-        name: sum(PRICES[name][kind] * count for kind, count in work.items()) for name, work in counts(problem).items()
-    }
+def _our_times(problem: Problem) -> dict[str, Times]:
+    *ours, _ = counts(problem).items()
+    return {name: estimate(table()["prices"][name], work) for name, work in ours}
 
 
-@functools.lru_cache(maxsize=3072)
 def variants(problem: Problem, which: Pass) -> tuple[str, ...]:
-    estimates = costs(problem)
-    return tuple(sorted(estimates.keys() - {"masked"}, key=lambda name: (estimates[name], name)))
+    return ranking(_our_times(problem), which)
+
+
+def costs(problem: Problem, needs: Needs) -> tuple[float, float]:
+    """Estimate the nanoseconds of a forward pass and these gradients: ours, times the lead, and those of `masked`."""
+    passes = [which for which, needed in zip(Pass, (True, *needs), strict=False) if needed]
+    ours = sum(_our_times(problem)[variants(problem, which)[0]][which] for which in passes)
+    kind, work = counts(problem).popitem()
+    gain = _UNMEASURED_GAIN if _outruns_prices(problem, kind) else 1
+    if kind not in table()["leads"]:
+        kind = onednn.kind(problem._replace(dtype=torch.float32))
+    masked = estimate(table()["prices"][kind], work)
+    return ours * table()["leads"][kind][len(passes) > 1], sum(masked[which] for which in passes) / gain
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
-    best, estimates = variants(problem, Pass.FORWARD)[0], costs(problem)
-    if problem.dtype != torch.float32 and aten.uses_onednn(problem.dtype):
-        return best in depthwise.ALGORITHMS  # oneDNN has instructions for dense products in this dtype.
-    return problem.per == "sample" or _lead(problem, best) * estimates[best] < estimates["masked"]
+    ours, masked = costs(problem, needs)
+    return ours < masked
 
 
-def _lead(problem: Problem, algorithm: str) -> float:
-    """oneDNN can keep up where we reuse little of what we copy or fill few lanes, above all on channels-last maps."""
-    p, taps = problem, math.prod(problem.kernel_size)
-    little_reuse = taps <= 4 or taps <= math.prod(p.stride)
-    few_channels = algorithm not in depthwise.ALGORITHMS and min(p.group_channels, p.group_filters) <= FEW_CHANNELS
-    if p.channels_last:
-        doubtful = little_reuse or not _fills_lanes(p)
-    elif algorithm in depthwise.ALGORITHMS:
-        doubtful = little_reuse and p.group_channels > 1
-    else:
-        doubtful = p.group_channels <= FEW_CHANNELS and taps >= 25
-    return 0 if not doubtful else FEW_CHANNELS_LEAD if few_channels else LEAD
+# Matrix units multiply 16-bit numbers up to this many times as fast as the processor that the prices come from.
+_UNMEASURED_GAIN = 8
 
 
-def _fills_lanes(problem: Problem) -> bool:
-    lanes = LANES[instruction_set()]
-    if problem.group_channels == 1:
-        return problem.groups >= lanes
-    widths = (problem.group_channels, problem.group_filters)
-    return all(width >= 2 * lanes and width >= 0.85 * lanes * math.ceil(width / lanes) for width in widths)
+def _outruns_prices(problem: Problem, kind: str) -> bool:
+    """Say whether oneDNN has instructions for these products that the prices know nothing of."""
+    if not onednn.has_narrow_products(problem) or problem.group_channels == 1:
+        return False
+    return kind not in table()["leads"] or bool(torch.cpu.get_capabilities().get("amx_tile"))

@@ -1,0 +1,112 @@
+"""The algorithms of csrc/cpu/dense, and the work that each does.
+
+A product is one multiply-add of vectors. The forward pass has filters in the lanes and the input gradient has channels
+there, so both kinds are counted, and each pass has its own prices for them.
+"""
+
+import math
+
+import torch
+
+from sdc_fast._core.problem import Problem, Sizes
+from sdc_fast.backends.base import ceil_div
+from sdc_fast.backends.cpu.work import Counts, Work
+
+# For each kernel, the results and the points of a Winograd tile along each axis, as in csrc/cpu/dense/tiles.h.
+_LINES = {1: (1, 1), 3: (6, 8), 5: (4, 8), 7: (3, 11)}
+_TILES: dict[Sizes, tuple[tuple[int, int], ...]] = {
+    (3, 3): ((4, 6), (4, 6)),
+    **{(h, w): (_LINES[h], _LINES[w]) for h, w in ((5, 5), (7, 7), (1, 3), (1, 5), (1, 7), (3, 1), (5, 1), (7, 1))},
+}
+_WEIGHT_GRADIENT_TILES = {**_TILES, (5, 5): ((4, 8), (2, 6))}
+
+
+def counts(problem: Problem, work: Work) -> Counts:
+    """Count the work of each algorithm that can take the problem."""
+    found = {"direct": _direct(problem, work, 1)}
+    if problem.per == "sample":
+        found["direct-by-sample"] = _direct(problem, work, problem.batch)
+    if _suits_winograd(problem):
+        found["winograd"] = _winograd(problem, work)
+    return found
+
+
+def _suits_winograd(p: Problem) -> bool:
+    """Mirrors `WinogradPlan::takes`."""
+    aligned = all(k == 1 or pad % d == 0 for k, pad, d in zip(p.kernel_size, p.padding, p.dilation, strict=True))
+    return (
+        p.kernel_size in _TILES and p.stride == (1, 1) and aligned and (p.per != "sample" or p.dtype == torch.float32)
+    )
+
+
+def _shared(p: Problem, w: Work) -> dict[str, float]:
+    """Copies of the maps, and what depends on the kind of radii."""
+    planes = not p.channels_last and math.prod(p.in_size) > 1
+    return {
+        "input": w.inputs * w.channel_vectors,
+        "output": w.outputs * w.filter_vectors,
+        "transpose": w.moves * planes,
+        "short plane": w.moves * (planes and math.prod(p.out_size) < 16),
+        "pixel": w.inputs + w.outputs,
+        "memory": w.uncached_maps,
+        "weight from memory": w.uncached_weights,
+        "image": p.batch * p.groups,
+        "group": p.groups,
+        "sample radius": w.moves * (p.outer_ring + 1) * (p.per == "sample"),
+        "connection radius": p.out_channels * w.channels * (p.per == "connection"),
+        "call": 1,
+    }
+
+
+def _direct(p: Problem, w: Work, packings: int) -> dict[str, float]:
+    # A region copies its halo too. The weight gradient's are about 11 pixels a side.
+    axes = zip(p.kernel_size, p.dilation, p.stride, p.out_size, strict=True)
+    halo = math.prod(min(k, 1 + d * (k - 1) / (11 * s)) if size > 11 else 1 for k, d, s, size in axes)
+    return _shared(p, w) | {
+        "filter product": w.reads * w.channels * w.filter_vectors,
+        "channel product": w.reads * w.filters * w.channel_vectors,
+        "filter panel": w.reads * w.channels * w.filter_panels,
+        "channel panel": w.reads * w.filters * w.channel_panels,
+        "filter run": w.reads * w.filter_panels,
+        "channel run": w.reads * w.channel_panels,
+        "halo": w.inputs * w.channel_vectors * (halo - 1),
+        "filter weight": packings * p.groups * p.taps * w.channels * w.filter_vectors,
+        "channel weight": packings * p.groups * p.taps * w.filters * w.channel_vectors,
+    }
+
+
+def _points(p: Problem, tile: tuple[tuple[int, int], ...], size: tuple[int, ...]) -> int:
+    """Count the points of all the tiles of a pass whose results have this size, less those that overhang skips."""
+    total = p.batch * p.groups
+    for (results, points), length, kernel, dilation in zip(tile, size, p.kernel_size, p.dilation, strict=True):
+        sheets = min(dilation, length) if kernel > 1 else 1
+        longest = ceil_div(length, sheets)
+        total *= sheets * (ceil_div(longest, results) * points - min(-longest % results, 2))
+    return total
+
+
+def _winograd(p: Problem, w: Work) -> dict[str, float]:
+    tile = _TILES[p.kernel_size]
+    forward, backward = _points(p, tile, p.out_size), _points(p, tile, p.in_size)
+    for_weight = _points(p, _WEIGHT_GRADIENT_TILES[p.kernel_size], p.in_size)
+    kernels = p.groups * math.prod(points for _, points in tile)
+    axes = zip(p.dilation, p.in_size, p.kernel_size, strict=True)
+    sheets = p.batch * p.groups * math.prod(min(d, size) for d, size, k in axes if k > 1)
+    # In planes, the pixels of a sheet lie apart: they move one at a time, and soon a cache line each.
+    apart = 0 if p.channels_last or p.kernel_size[1] == 1 else min(p.dilation[1] - 1, 15)
+    elements = w.inputs * w.channels + w.outputs * w.filters
+    return _shared(p, w) | {
+        "filter product": forward * w.channels * w.filter_vectors,
+        "channel product": backward * w.filters * w.channel_vectors,
+        "weight product": for_weight * w.filters * w.channel_vectors,
+        "transform": forward * (w.channel_vectors + w.filter_vectors),
+        "weight transform": for_weight * (w.channel_vectors + w.filter_vectors),
+        "filter weight": kernels * w.channels * w.filter_vectors,
+        "channel weight": kernels * w.filters * w.channel_vectors,
+        "sheet": sheets,
+        "sheet block": sheets * (w.channel_vectors + w.filter_vectors),
+        "gather": elements * (apart > 0),
+        "line": elements * apart,
+        "short filter": p.batch * w.weights * (p.per == "sample"),
+        "short filter call": p.batch * p.groups * (p.per == "sample"),
+    }

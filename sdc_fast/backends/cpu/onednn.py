@@ -1,0 +1,53 @@
+"""The work of `masked`, which is nearly all oneDNN's. Each kind of layer has its own kernels there, and prices."""
+
+import math
+
+import torch
+
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends import aten
+from sdc_fast.backends.base import ceil_div
+from sdc_fast.backends.cpu.work import Work
+
+
+def has_narrow_products(problem: Problem) -> bool:
+    """Say whether oneDNN multiplies in the problem's 16-bit dtype. Our kernels widen it to float32."""
+    return problem.dtype != torch.float32 and not aten.needs_float32(problem)
+
+
+def kind(problem: Problem) -> str:
+    """Name the set of prices for the problem."""
+    p = problem
+    if p.per == "sample":
+        return "masked per-sample"
+    layer = "dense" if p.groups == 1 else "depthwise" if p.group_channels == p.group_filters == 1 else "grouped"
+    layout = "channels-last" if p.channels_last else "contiguous"
+    return f"masked {layer} {layout}{' 16-bit' * has_narrow_products(p)}"
+
+
+def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
+    p, w = problem, work
+    # Depthwise layers have groups in the lanes.
+    share = ceil_div(p.groups, lanes) / p.groups if w.channels == 1 else 1
+    elements = w.inputs * w.channels + w.outputs * w.filters
+    return {
+        "filter product": share * w.reads * w.channels * w.filter_vectors,
+        "channel product": share * w.reads * w.filters * w.channel_vectors,
+        "padded product": share * w.reads * w.channel_vectors * w.filter_vectors * (lanes if w.channels > 4 else 0),
+        "padding product": share * (w.outputs * p.taps - w.reads) * w.channels * w.filter_vectors,
+        "run": share * w.reads * (w.channel_vectors + w.filter_vectors),
+        "input": share * w.inputs * w.channel_vectors,
+        "output": share * w.outputs * w.filter_vectors,
+        "row": share * w.outputs / p.out_size[1] * (w.channel_vectors + w.filter_vectors),
+        "element": elements,
+        "widening": elements * aten.needs_float32(p),
+        "memory": w.uncached_maps,
+        "weight": w.weights,
+        "weight from memory": w.uncached_weights,
+        "mask": w.weights * (not p.whole),
+        "mask call": not p.whole,
+        "group": share * p.groups,
+        # torch has its own kernel for one small image.
+        "oneDNN call": p.batch > 1 or p.groups > 1 or math.prod(p.input_shape) > 20480 or min(p.kernel_size) > 3,
+        "call": 1,
+    }

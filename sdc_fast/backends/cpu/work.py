@@ -1,0 +1,67 @@
+"""Counts of a problem's work that the estimates for several algorithms share."""
+
+import math
+from typing import NamedTuple
+
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends.base import ceil_div
+
+# For each algorithm, how much it does of each kind of work.
+Counts = dict[str, dict[str, float]]
+
+# Beyond so many elements, tensors come from memory and not from a cache.
+_CACHED_MAPS, _CACHED_WEIGHTS = 2**21, 2**18
+
+
+class Work(NamedTuple):
+    """A problem's sizes. Pixels count over the batch and the groups, and widths are a group's."""
+
+    inputs: int
+    outputs: int
+    # Pairs of an output pixel and a tap that does not read padding.
+    reads: int
+    channels: int
+    filters: int
+    channel_vectors: int
+    filter_vectors: int
+    uncached_maps: int
+    weights: int
+    uncached_weights: int
+
+    @property
+    def channel_panels(self) -> int:
+        return ceil_div(self.channel_vectors, 2)
+
+    @property
+    def filter_panels(self) -> int:
+        return ceil_div(self.filter_vectors, 2)
+
+    @property
+    def moves(self) -> int:
+        """Vectors in the input and the output."""
+        return self.inputs * self.channel_vectors + self.outputs * self.filter_vectors
+
+
+def measure(problem: Problem, lanes: int) -> Work:
+    p, images = problem, problem.batch * problem.groups
+    maps, weights = math.prod(p.input_shape) + math.prod(p.output_shape), math.prod(p.weight_shape)
+    return Work(
+        images * math.prod(p.in_size),
+        images * math.prod(p.out_size),
+        images * _reads(p, 0) * _reads(p, 1),
+        p.group_channels,
+        p.group_filters,
+        ceil_div(p.group_channels, lanes),
+        ceil_div(p.group_filters, lanes),
+        max(maps - _CACHED_MAPS, 0),
+        weights,
+        max(weights - _CACHED_WEIGHTS, 0),
+    )
+
+
+def _reads(p: Problem, axis: int) -> int:
+    size, stride, total = p.in_size[axis], p.stride[axis], 0
+    for tap in range(p.kernel_size[axis]):
+        first = tap * p.dilation[axis] - p.padding[axis]
+        total += max(min(ceil_div(size - first, stride), p.out_size[axis]) - max(ceil_div(-first, stride), 0), 0)
+    return total
