@@ -86,13 +86,14 @@ class FastConv(Convolution):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         state = State(**attributes["_sdc_fast"])
         super().__setstate__(attributes | {"_sdc_fast": state})
+        state.custom = _class_is_custom(self)
         state.follow(self)
 
 
 def attach(layer: FastConv, state: State) -> None:
     """Give a layer its state, once it has its class, and see to it that a forward pass of its own is rerouted."""
     layer.__dict__["_sdc_fast"] = state
-    state.custom = not (is_torchs_own(super(FastConv, layer).forward) and is_torchs_own(type(layer)._conv_forward))
+    state.custom = _class_is_custom(layer)
     if "forward" in layer.__dict__:
         layer.forward = layer.__dict__["forward"]  # type: ignore[method-assign]
     if is_custom(layer):
@@ -116,6 +117,10 @@ def detach(layer: FastConv, own: type[nn.Module]) -> None:
 def is_custom(layer: FastConv) -> bool:
     """Say whether the layer's class, or a patch on the layer itself, has changed its forward pass."""
     return layer._sdc_fast.custom or "forward" in layer.__dict__ or "_conv_forward" in layer.__dict__
+
+
+def _class_is_custom(layer: FastConv) -> bool:
+    return not (is_torchs_own(super(FastConv, layer).forward) and is_torchs_own(type(layer)._conv_forward))
 
 
 def run_rerouted(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -175,18 +180,22 @@ def _convolve(
 def _own_convolution(mode: Reroute, plain: Callable[..., Tensor], input: Any, weight: Tensor, *others: Any) -> Tensor:
     layer = mode.layer
     state = layer._sdc_fast
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        if state.would_draw(layer.training):
+            raise RuntimeError(
+                f"torch.fx cannot trace into {label(layer, state.name)} while it draws; trace its parent"
+            )
+        return plain(input, weight, *others)
     rings = state.rings(layer.training, weight)
     if rings is None:
-        if not (state.accelerated and isinstance(input, Tensor)):
+        if not state.accelerated:
             return plain(input, weight, *others)
-    elif not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
     elif mode.calls > 1:
         raise RuntimeError(
             f"{label(layer, state.name)} convolves twice with a weight of its own shape, and only one call can draw; "
             "leave it out with convert's exclude="
         )
-    elif not torch.compiler.is_compiling() and recompute.region() != mode.region:
+    elif not torch.compiler.is_compiling() and mode.region not in (None, recompute.region()):
         raise RuntimeError(
             f"{label(layer, state.name)} convolves inside a checkpoint or an autograd.Function of its own, whose "
             "backward pass would not see the draw; leave it out with convert's exclude="

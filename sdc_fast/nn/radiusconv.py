@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdc_fast._compat import is_exporting, without_dispatch_modes
@@ -113,6 +114,13 @@ class RadiusConv2d(nn.Conv2d):
         if self.radius.is_meta:  # With assign=True, from a checkpoint that has no radii.
             self._refill(self._kept)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_kept": self._kept and self._kept.tensor}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        kept = attributes["_kept"]
+        super().__setstate__(attributes | {"_kept": None if kept is None else _Kept(kept)})
+
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         self._keep(self.radius)  # Loaders swap buffers unseen, and export lists the modules before it traces.
         return super().named_modules(*args, **kwargs)
@@ -121,7 +129,7 @@ class RadiusConv2d(nn.Conv2d):
         weight, radius = self.weight, self.radius
         input, padding = pad_by_mode(self, input)
         options = (self.stride, padding, self.dilation, self.groups)
-        if is_exporting() or torch.jit.is_tracing():
+        if is_exporting() or torch.jit.is_tracing() or isinstance(input, torch.fx.Proxy):
             return _radius_by_radius(input, weight, self.bias, self._values(), self.kernel_size, options)
         filters, _, height, width = weight.shape
         if radius.shape != (filters,):
@@ -136,7 +144,7 @@ class RadiusConv2d(nn.Conv2d):
             from sdc_fast._core import while_compiling
 
             return while_compiling.call(_read, self.radius)
-        return _read(self._kept.tensor if is_exporting() else self.radius)
+        return _read(self.radius if torch.jit.is_tracing() else self._kept.tensor)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + f", backend={self.backend!r}" * (self.backend != "auto")
@@ -205,7 +213,10 @@ def _some(bias: Tensor | None, filters: list[int]) -> Tensor | None:
 
 
 def _bias_alone(input: Tensor, bias: Tensor | None, filters: int, kernel_size: Sizes, settings: Any) -> Tensor:
-    axes = zip(input.shape[-2:], kernel_size, settings.stride, settings.padding, settings.dilation, strict=True)
-    sides = [(side + 2 * padding - gap * (k - 1) - 1) // stride + 1 for side, k, stride, padding, gap in axes]
-    zeros = input.new_zeros((*input.shape[:-3], filters, *sides))
-    return zeros if bias is None else zeros + bias[:, None, None]
+    """Return the output of filters with no taps. Its size comes from slices, which follow a dynamic input."""
+    rows, columns = settings.padding
+    plane = F.pad(input[..., :1, :, :], (columns, columns, rows, rows))
+    axes = zip(kernel_size, settings.stride, settings.dilation, strict=True)
+    rows, columns = (slice(gap * (k - 1), None, stride) for k, stride, gap in axes)
+    zeros = torch.zeros_like(plane[..., rows, columns])
+    return zeros + (zeros.new_zeros(filters) if bias is None else bias)[:, None, None]

@@ -27,7 +27,7 @@ class Reroute(TorchFunctionMode):
         self.convolution = CONVOLUTIONS[len(layer.kernel_size) - 1]
         self.calls = 0
         self.children_running = 0
-        self.region: Any = None  # The `recompute.region` in which the layer's forward pass was entered.
+        self.region: Any = None  # The `recompute.region` in which the forward pass was entered, if eagerly.
 
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the layer's forward pass under this mode."""
@@ -51,8 +51,8 @@ class Reroute(TorchFunctionMode):
 
     def _is_own(self, weight: Any) -> bool:
         layer = self.layer
-        if not isinstance(weight, Tensor):
-            return False
+        if not isinstance(weight, Tensor):  # A proxy of torch.fx, which has no shape to go by.
+            return True
         if "parametrizations" in layer._modules:  # Reading the weight would run them again, and they may keep state.
             shape = (layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size)
         else:

@@ -75,8 +75,12 @@ class State:
     def stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.STORED}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(State, **self.stored()), ()
+    def __deepcopy__(self, memo: Any) -> "State":
+        """A parametrized layer is copied attribute by attribute, and not through `stored`."""
+        twin = State(**self.stored())
+        if self.kind is not None:
+            twin._move(self.kind)
+        return twin
 
     def set_rate(self, rate: float) -> None:
         check_factor(rate, self.factor)
@@ -160,7 +164,7 @@ def drawing_states(models: Iterable[nn.Module]) -> list[State]:
     for module in modules:
         if module is not None:
             attributes = module.__dict__
-            if children := attributes["_modules"]:
+            if children := attributes.get("_modules"):  # A traced module has none here, and no layer of ours.
                 modules += children.values()
             if "_sdc_fast" in attributes and attributes["_sdc_fast"].draws:
                 states.append(attributes["_sdc_fast"])

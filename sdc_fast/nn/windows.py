@@ -9,6 +9,7 @@ from torch import Tensor
 from sdc_fast._core.arguments import resolve_padding, settle
 from sdc_fast._core.call import convolve
 from sdc_fast._core.problem import Settings, Sizes
+from sdc_fast.backends.masked import CONVOLUTIONS
 
 
 def with_even_padding(input: Tensor, kernel_size: Sequence[int], *options: Any) -> tuple[Tensor, Settings]:
@@ -26,13 +27,15 @@ def convolve_window(
 ) -> Tensor:
     """Convolve with every ``step``-th tap of the centred window of ``size``: a smaller kernel, with less padding."""
     margins = [(whole - part) // 2 for whole, part in zip(kernel_size, size, strict=True)]
-    taps = [slice(margin, margin + part, gap) for margin, part, gap in zip(margins, size, step, strict=True)]
+    taps: list[Any] = [slice(edge, edge + part, gap) for edge, part, gap in zip(margins, size, step, strict=True)]
     padding = [p - margin * d for p, margin, d in zip(settings.padding, margins, settings.dilation, strict=True)]
     if min(padding) < 0:
-        inside = [slice(-amount, amount) if amount < 0 else slice(None) for amount in padding]
-        input = input[(*[slice(None)] * (input.dim() - len(inside)), *inside)]
+        inside: list[Any] = [slice(-amount, amount) if amount < 0 else slice(None) for amount in padding]
+        input = input[(..., *inside)]
     smaller = settings._replace(
         padding=tuple(max(amount, 0) for amount in padding),
         dilation=tuple(d * gap for d, gap in zip(settings.dilation, step, strict=True)),
     )
-    return convolve(input, weight[(slice(None), slice(None), *taps)], bias, None, None, smaller)
+    if not isinstance(input, Tensor):  # A proxy of torch.fx.
+        return CONVOLUTIONS[len(size) - 1](input, weight[(..., *taps)], bias, *smaller[:4])
+    return convolve(input, weight[(..., *taps)], bias, None, None, smaller)

@@ -289,6 +289,27 @@ def test_a_subclass_inside_a_compiled_checkpoint():
     assert_same(step(layer, x, forward=forward), step(layer, x))
 
 
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_a_subclass_that_breaks_the_graph(where):
+    class Breaking(nn.Conv2d):
+        def forward(self, x):
+            if where == "before":
+                torch._dynamo.graph_break()
+            y = super().forward(x.sin())
+            if where == "after":
+                torch._dynamo.graph_break()
+            return y.sin()
+
+    model, x = sdc_fast.convert(nn.Sequential(Breaking(8, 8, 3), Breaking(8, 8, 3)), 0.5), images(2, 8)
+    scheduler, forward = (
+        sdc_fast.RateScheduler(model, lambda step: 1 / (step + 1)),
+        torch.compile(model, backend="aot_eager"),
+    )
+    for _ in range(3):
+        assert_same(step(model, x, forward=forward), step(model, x))
+        scheduler.step()
+
+
 def test_a_compiled_subclass_that_makes_no_convolution_warns():
     class Slim(nn.Conv2d):
         def forward(self, x):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from timm.layers import Conv2dSame
 from torch import nn
 
 import sdc_fast
@@ -19,7 +20,8 @@ WRAPPERS = ("ddp", "fsdp2")
 
 
 def build(backend):
-    model = nn.Sequential(small_model(backend), sdc_fast.MixConv2d(4, (1, 3), backend=backend))
+    model = nn.Sequential(small_model(backend), sdc_fast.MixConv2d(4, (1, 3), backend=backend), Conv2dSame(4, 4, 2))
+    sdc_fast.accelerate(model, backend=backend)
     return model, sdc_fast.RateScheduler(model, lambda step: (step + 1) / (STEPS + 1))
 
 
@@ -38,7 +40,7 @@ def train(wrapper, backend):
         from torch.distributed.fsdp import fully_shard
 
         mesh = dist.device_mesh.init_device_mesh("cpu", (RANKS,))
-        for module in (model[0][2], model[0], model):
+        for module in (model[0][0], model[0][2], model[0], model[2], model):
             fully_shard(module, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(STEPS):

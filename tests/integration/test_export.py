@@ -125,3 +125,5 @@ def test_a_converted_subclass_stays_whole_in_an_fx_graph():
     graph, x = torch.fx.symbolic_trace(model.eval()), images(2, 8)
     assert torch.equal(graph(x), model(x))
     assert_same(step(graph.train(), x), step(model.train(), x), 0)
+    with pytest.raises(RuntimeError, match="trace its parent"):
+        torch.fx.symbolic_trace(model[0])

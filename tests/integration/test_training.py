@@ -224,7 +224,7 @@ def test_copies_after_a_step_keep_the_rate_and_are_independent(duplicate, backen
 
 
 def test_a_pickled_layer_holds_plain_data_only():
-    for layer in (sdc_fast.SDConv2d(8, 8, 3), MixConv2d(8)):
+    for layer in (sdc_fast.SDConv2d(8, 8, 3), sdc_fast.RadiusConv2d(8, 8, 3), MixConv2d(8)):
         with torch.serialization.safe_globals([type(layer), set]):
             assert repr(through_a_file(layer, weights_only=True)) == repr(layer)
 

@@ -91,6 +91,23 @@ def test_exclude_is_applied_last(include, exclude, names):
     assert list(rates(convert(zoo(), include=include, exclude=exclude))) == names
 
 
+def test_a_function_can_choose_only_plain_two_dimensional_layers():
+    def as_in_version_0_1(name, layer):
+        plain = parametrize.type_before_parametrizations(layer) is nn.Conv2d
+        overlaps = any(size > stride for size, stride in zip(layer.kernel_size, layer.stride, strict=True))
+        return isinstance(layer, SDConv2d) or (plain and overlaps and layer.in_channels > 4)
+
+    model = zoo(fourier=Final(8, 8, 3), normed=parametrizations.weight_norm(nn.Conv2d(8, 8, 3)), own=SDConv2d(3, 8, 1))
+    assert list(rates(convert(model, include=as_in_version_0_1))) == [
+        "dense",
+        "strip",
+        "block.0",
+        "out",
+        "normed",
+        "own",
+    ]
+
+
 def test_an_excluded_layer_keeps_its_rate():
     assert rates(convert(convert(zoo(), 0.2), 0.3, exclude="dense"))["dense"] == 0.2
 

@@ -95,12 +95,14 @@ def test_one_compiled_graph_serves_all_radii():
         assert_same([forward(X)], [reference(layer, X)])
 
 
-@pytest.mark.parametrize("how", ["export", "strict export", "trace"])
+@pytest.mark.parametrize("how", ["export", "strict export", "trace", "fx"])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_exports_as_standard_convolutions(options, how):
     layer = RadiusConv2d(8, 8, **options, radius=RADII, backend="cpu")
     if how == "trace":
         exported = torch.jit.trace(layer, X)
+    elif how == "fx":
+        exported = torch.fx.symbolic_trace(layer)
     else:
         shapes = ({0: torch.export.Dim("batch")},)
         exported = torch.export.export(layer, (X,), dynamic_shapes=shapes, strict=how != "export").module()

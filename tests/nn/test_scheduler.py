@@ -66,6 +66,13 @@ def test_layers_may_be_converted_and_reverted_between_steps():
     assert vars(model[0]).keys() == vars(plain_model()[0]).keys()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_model_may_hold_traced_modules_and_empty_places():
+    model = torch.nn.ModuleList([torch.jit.trace(plain_model(), images()), None, SDConv2d(4, 4, 3, rate=0.5)])
+    RateScheduler(model, lambda step: 0.5)
+    assert model[2].current_rate == 0.25
+
+
 def test_a_list_of_models_and_a_step_by_number():
     model = small_model()
     ema = copy.deepcopy(model)
