@@ -6,14 +6,13 @@ import importlib
 import inspect
 import operator
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import sdc_fast
+from tests.integration.pages import ROOT, run_blocks
 
-ROOT = Path(__file__).parents[2]
 MODULES_WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for path in sorted((ROOT / "sdc_fast").rglob("*.py"))
@@ -21,16 +20,11 @@ MODULES_WITH_EXAMPLES = [
 ]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/pytorch.md"])
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
-    text, namespace = (ROOT / page).read_text(encoding="utf-8"), {}
-    blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
-    assert blocks
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    for block in blocks:
-        lines_above = "\n" * text.count("\n", 0, block.start(1))  # So that a traceback points into the page.
-        exec(compile(lines_above + block[1], ROOT / page, "exec"), namespace)
+    assert run_blocks(page)
 
 
 @pytest.mark.parametrize("name", MODULES_WITH_EXAMPLES)
