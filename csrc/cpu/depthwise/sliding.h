@@ -50,6 +50,10 @@ constexpr Present bits(Index begin, Index end) { return end > begin ? (Present{1
 
 // Maps this narrow are held whole, and meet the 13 taps that can join two of their pixels.
 constexpr int kNarrow = 7, kNarrowTaps = 2 * kNarrow - 1;
+constexpr int kTiny = 4;  // Rows this short have a window of their own.
+
+// A result is added up in parts of about this many terms, since the rounding errors of equal terms do not cancel.
+constexpr Index kTermsPerSum = 200;
 
 // Some taps of each kernel row, on one plane.
 struct Pass {
@@ -241,13 +245,14 @@ struct Window {
   template <class F>
   static SDC_INLINE void with_known(Present present, F f) {
     const auto is = [&](auto known) SDC_LAMBDA { return present == known() && (f(known), true); };
-    if constexpr (Taps != kNarrowTaps) {
+    constexpr bool spans_the_map = Taps == kNarrowTaps || Pixels == kTiny;
+    if constexpr (!spans_the_map) {
       if (is(std::integral_constant<Present, kAllPresent>{})) return;
     }
     if constexpr (kBorders) {
       if (is(std::integral_constant<Present, kLeft & kRight>{})) return;
     }
-    if constexpr (kBorders && Taps != kNarrowTaps) {
+    if constexpr (kBorders && !spans_the_map) {
       if (is(std::integral_constant<Present, kLeft>{}) || is(std::integral_constant<Present, kRight>{})) return;
     }
     f(std::integral_constant<Present, 0>{});
@@ -302,6 +307,9 @@ struct Window {
             } else {
               SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] = load(bias);
             }
+            float earlier[Pixels * kLanes];  // What has been set aside from a long sum.
+            Index terms = 0;
+            bool has_earlier = false;
             const Pass* const end = passes + (r->taps ? strip.end_pass : strip.first_pass);
             for (const Pass* pass = passes + strip.first_pass; pass < end; ++pass) {
               const float* from = sources + r->source + pass->source;
@@ -312,8 +320,18 @@ struct Window {
                 do row<known()>(results, from, source_step, kernel, kernel_step, present);
                 while (from += source_row, kernel += kernel_row, --left);
               });
+              if (Gradient || __builtin_expect((terms += r->taps * Taps) < kTermsPerSum, 1)) continue;
+              if (!has_earlier) std::fill_n(earlier, Pixels * kLanes, 0.0f);
+              SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
+                SDC_UNROLL for (int j = 1; j < kSums; ++j) results[0][i] += std::exchange(results[j][i], Vec{});
+                store(earlier + i * kLanes, load(earlier + i * kLanes) + std::exchange(results[0][i], Vec{}));
+              }
+              terms = 0, has_earlier = true;
             }
             if constexpr (Gradient) continue;
+            if (__builtin_expect(has_earlier, 0)) {
+              SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] += load(earlier + i * kLanes);
+            }
             if constexpr (kSums == 2) {
               SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] += results[1][i];
             }
@@ -355,16 +373,17 @@ void slide(const Slide& s) {
     }
   }
   // Seven pixels divide the maps of ImageNet models; eight keep both multipliers busy.
-  with_constant<4, 7, 8>(count <= 4                                 ? 4
-                         : ceil_div(count, 7) == ceil_div(count, 8) ? 7
-                                                                    : 8,
-                         [&](auto pixels) {
-                           if (stride > 2 || !dense) return Window<Gradient, pixels(), 1, 0>::run(s);
-                           with_constant<1, 2, 3, 4, 5, 7>(taps, [&](auto held) {
-                             if (stride == 1) return Window<Gradient, decltype(pixels)::value, held(), 1>::run(s);
-                             Window<Gradient, decltype(pixels)::value, held(), 2>::run(s);
-                           });
-                         });
+  const Index pixels = count <= kTiny ? kTiny : ceil_div(count, 7) == ceil_div(count, 8) ? 7 : 8;
+  if (stride == 1 && dense) {
+    return with_constant<kTiny, 7, 8>(pixels, [&](auto size) {
+      with_constant<1, 2, 3, 4, 5, 7>(taps,
+                                      [&](auto held) { Window<Gradient, decltype(size)::value, held(), 1>::run(s); });
+    });
+  }
+  with_constant<8, 7>(pixels, [&](auto size) {
+    if (stride > 2 || !dense || taps < 3) return Window<Gradient, size(), 1, 0>::run(s);
+    with_constant<3, 7, 5>(taps, [&](auto held) { Window<Gradient, decltype(size)::value, held(), 2>::run(s); });
+  });
 }
 
 }  // namespace sdc

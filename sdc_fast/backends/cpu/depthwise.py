@@ -5,49 +5,116 @@ import math
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import ceil_div
 
-ALGORITHMS = ("depthwise", "fft")
+ALGORITHMS = ("depthwise", "planar", "fft")
+_MOVES = {"move": 1.2, "staged": 1.6, "scatter": 8, "narrow": 0.3, "memory": 3, "call": 20e3}
 PRICES = {
-    "depthwise": {"product": 0.19, "move": 3.6, "weight": 21, "scatter": 4.9, "row": 6.4, "call": 42e3},
-    "fft": {"butterfly": 0.9, "move": 5, "tile": 300, "weight": 21, "call": 42e3},
+    "depthwise": {**_MOVES, "product": 0.2, "load": 0.15, "row": 1, "strip": 12, "image": 150, "weight": 5},
+    "planar": {
+        **{"product": 0.1, "load": 0.35, "move": 2, "narrow": 0.3, "memory": 3, "row": 2, "ragged": 2, "plane": 30},
+        **{"weight": 3, "call": 20e3},
+    },
+    "fft": {**_MOVES, "move": 4, "butterfly": 0.7, "spectrum": 0.6, "tile": 600, "weight": 5},
 }
-# Smaller kernels never gain from an FFT, and the spectrum of one that spans more pixels would not stay in a cache.
-FFT_LEAST_TAPS, FFT_MOST_SPAN = 25, 2**14
+# Smaller kernels never gain from an FFT. Its memory follows the kernel's span, so that may not be mostly gaps.
+FFT_LEAST_TAPS, FFT_FREE_SPAN, FFT_MOST_TAPS, FFT_MOST_SIDE = 25, 2**14, 2**20, 2**16
+# `planar` holds the rows of a halo at once, and adds up all the taps in one running sum.
+PLANAR_MOST_SPAN, PLANAR_MOST_TAPS = (64, 2**14), 200
+# Maps of more bytes than this are unlikely to be in a cache.
+CACHED_BYTES = 2**23
 
 
 def counts(problem: Problem, lanes: int) -> dict[str, dict[str, float]]:
     """Count the work of each algorithm that can take the problem, on vectors of ``lanes`` numbers."""
-    p, channels, filters = problem, problem.group_channels, problem.group_filters
-    span = math.prod(d * (k - 1) + 1 for k, d in zip(p.kernel_size, p.dilation, strict=True))
-    suits_fft = channels == filters == 1 and p.taps >= FFT_LEAST_TAPS and span <= FFT_MOST_SPAN
-    if not suits_fft and (p.groups == 1 or min(channels, filters) >= 2 * lanes):
-        return {}
-    blocks = ceil_div(p.groups, lanes)
-    inputs, outputs = p.batch * math.prod(p.in_size), p.batch * math.prod(p.out_size)
-    moves = blocks * (inputs * channels + outputs * filters)
-    scattered = p.channels_last and (channels * filters > 1 or p.groups < lanes)
-    weights = blocks * p.taps * channels * filters
-    found: dict[str, dict[str, float]] = {
-        "depthwise": {
-            "product": blocks * outputs * p.taps * channels * filters,
-            "move": moves,
-            "weight": weights,
-            "scatter": moves * scattered,
-            "row": blocks * p.batch * p.out_size[0] * p.kernel_size[0] * channels * filters,
-            "call": 1,
-        }
-    }
-    if suits_fft:
-        (down, height), (across, width) = (_fft_tiles(p, axis) for axis in (0, 1))
-        tiles, kernels = blocks * p.batch * down * across, blocks * (p.batch if p.per == "sample" else 1)
-        butterflies = (tiles + kernels / 2) * height * width * math.log2(height * width + 1)
-        found["fft"] = {"butterfly": butterflies, "move": moves, "tile": tiles, "weight": weights, "call": 1}
+    p, found = problem, {}
+    plain = p.group_channels == p.group_filters == 1
+    spans = [d * (k - 1) + 1 for k, d in zip(p.kernel_size, p.dilation, strict=True)]
+    if plain or (p.groups > 1 and min(p.group_channels, p.group_filters) < 2 * lanes):
+        found["depthwise"] = _sliding(p, lanes)
+    short = all(span <= most for span, most in zip(spans, PLANAR_MOST_SPAN, strict=True))
+    if plain and short and p.taps <= PLANAR_MOST_TAPS and p.stride == (1, 1) and not p.channels_last:
+        found["planar"] = _planar(p, lanes)
+    compact = math.prod(spans) <= max(FFT_FREE_SPAN, p.taps) and max(spans) <= FFT_MOST_SIDE
+    if plain and compact and FFT_LEAST_TAPS <= p.taps <= FFT_MOST_TAPS:
+        found["fft"] = _fft(p, lanes)
     return found
+
+
+def _moves(p: Problem, lanes: int) -> dict[str, float]:
+    """Count the vectors that are read and written with a group in each lane, and those that need a copy for that."""
+    blocks = ceil_div(p.groups, lanes)
+    each = p.batch * (math.prod(p.in_size) * p.group_channels + math.prod(p.out_size) * p.group_filters)
+    plain, narrow = p.group_channels == p.group_filters == 1, p.dtype.itemsize < 4
+    staged = blocks - p.groups // lanes if p.channels_last and plain and not narrow else blocks
+    return {
+        "move": blocks * each,
+        "staged": staged * each,
+        "scatter": blocks * each * (p.channels_last and not plain),
+        "narrow": blocks * each * narrow,
+        "memory": max(p.groups * each * p.dtype.itemsize - CACHED_BYTES, 0) / 64,
+        "call": 1,
+    }
+
+
+def _sliding(p: Problem, lanes: int) -> dict[str, float]:
+    kernels = ceil_div(p.groups, lanes) * p.group_channels * p.group_filters
+    (rows, cols), (height, width) = (_products(p, axis) for axis in (0, 1)), p.out_size
+    one_by_one = p.stride[1] > 2 or p.dilation[1] > 1  # Each product then needs a load.
+    return {
+        **_moves(p, lanes),
+        "product": kernels * p.batch * rows * cols,
+        "load": kernels * p.batch * rows * cols * one_by_one,
+        "row": kernels * p.batch * rows * ceil_div(width, 8),
+        "strip": kernels * p.batch * height * ceil_div(width, 8) * math.prod(p.stride),
+        "image": kernels * p.batch * (not p.channels_last),
+        "weight": kernels * p.taps * (p.batch if p.per == "sample" else 1),
+    }
+
+
+def _products(p: Problem, axis: int) -> int:
+    """Count the pairs of an output and a tap along an axis that do not fall on padding."""
+    size, out, stride, padding = p.in_size[axis], p.out_size[axis], p.stride[axis], p.padding[axis]
+    firsts = (tap * p.dilation[axis] - padding for tap in range(p.kernel_size[axis]))
+    return sum(max(min(ceil_div(size - first, stride), out) - max(ceil_div(-first, stride), 0), 0) for first in firsts)
+
+
+def _planar(p: Problem, lanes: int) -> dict[str, float]:
+    planes, (height, width) = p.batch * p.groups, p.out_size
+    vectors = planes * 8 * ceil_div(height * ceil_div(width, lanes), 8)
+    paired = height == p.kernel_size[0] == p.dilation[1] == 1  # Taps a vector apart then share their loads.
+    pairs, rest = divmod(p.taps, 2 * lanes)
+    return {
+        "product": vectors * p.taps,
+        "load": vectors * (pairs * lanes + min(rest, lanes) if paired else p.taps),
+        "move": vectors,
+        "narrow": vectors * (p.dtype.itemsize < 4),
+        "memory": _moves(p, lanes)["memory"],
+        "row": planes * height,
+        "ragged": planes * height * (width % lanes > 0),
+        "plane": planes,
+        "weight": p.groups * p.taps,
+        "call": 1,
+    }
+
+
+def _fft(p: Problem, lanes: int) -> dict[str, float]:
+    blocks = ceil_div(p.groups, lanes)
+    (down, height), (across, width) = (_fft_tiles(p, axis) for axis in (0, 1))
+    tiles, kernels = blocks * p.batch * down * across, blocks * (p.batch if p.per == "sample" else 1)
+    butterflies = height * width * math.log2(height * width + 1)
+    return {
+        **_moves(p, lanes),
+        "butterfly": tiles * butterflies,
+        "spectrum": kernels * butterflies,
+        "tile": tiles,
+        "weight": kernels * p.taps,
+    }
 
 
 def _fft_tiles(p: Problem, axis: int) -> tuple[int, int]:
     """Estimate how many tiles fft/tiling.h cuts an axis into, and the length of their transforms."""
     size, padding, halo = p.in_size[axis], p.padding[axis], p.dilation[axis] * (p.kernel_size[axis] - 1)
-    whole, longest = size + min(padding, size - 1), max(72, 3 * halo)
+    halo -= 2 * max(padding - size + 1, 0) if 2 * padding <= halo else 0  # Taps that only meet padding are left out.
+    whole, longest = size + min(padding, halo), max(72 if min(p.in_size) > 1 else 256, 3 * halo)
     if whole <= longest:
         return 1, whole
     tiles = ceil_div(size, longest - halo)

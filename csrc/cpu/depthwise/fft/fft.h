@@ -70,7 +70,7 @@ class Block {
     taps_.select(kernel_, kLanes, radii_);
     kernel_sizes_ = plane_.analyse_rows(kernel_maps(kernel_), t.down.taps(), t.across.taps(), rows_);
     plane_.analyse_columns(rows_, t.down.taps(), spectrum_);
-    plane_.normalise(spectrum_);
+    gain_ = square_root(plane_.normalise(spectrum_).largest) * float(plane_.points());
   }
 
   // Has the results of this tile and the operands of the next fetched while this one is transformed.
@@ -104,7 +104,8 @@ class Block {
     if (!result_.data) return;
 
     const Patch result(result_, channels_, tile.results);
-    Floor floor(size_of_terms(sizes, kernel_sizes_, p.taps()), energy);
+    Floor floor(with_resonance(size_of_terms(sizes, kernel_sizes_, p.taps()), sizes, gain_, 2 * plane_.points()),
+                energy);
     const IntVec largest =
         plane_.synthesise_rows(rows_, result_rows, result_cols, result.maps(tile.image), floor, bias_);
     if (!floor.is_negligible(largest)) {
@@ -145,7 +146,7 @@ class Block {
     std::fill_n(+found, p.taps() * kLanes, 0.0f);
     const Maps maps = kernel_maps(found);
     Rows rows(t, down.span.size());
-    const Vec energy = plane_.normalise(sum_);
+    const Vec energy = plane_.normalise(sum_).sum;
     plane_.synthesise_columns(sum_, rows, down);
     Floor floor(keep(radii_ >= 0, run.terms), keep(radii_ >= 0, energy));
     plane_.synthesise_rows(rows, down, across, maps, floor, Vec{});
@@ -226,7 +227,7 @@ class Block {
   Plane plane_;
   Rows rows_, partner_rows_;
   const Scratch kernel_, spectrum_, sum_;
-  Vec bias_{};
+  Vec bias_{}, gain_{};  // The most by which the kernel amplifies a frequency.
   IntVec radii_{};
   int widest_ = -1;
   Index sample_ = 0;

@@ -73,6 +73,12 @@ inline Vec size_of_terms(const Sizes& a, const Sizes& b, Index count) {
   return keep((a.largest != 0) & (b.largest != 0), tiny ? bound : usual);
 }
 
+// The errors of periodic data are periodic too, and may meet the kernel where its `gain` is highest.
+inline Vec with_resonance(Vec terms, const Sizes& data, Vec gain, Index length) {
+  const Vec resonance = 0.6f * gain * square_root(data.squares / float(length));
+  return bits_as<Vec>(larger(magnitude(terms), magnitude(keep(terms != 0, resonance))));
+}
+
 // The noise floor of one inverse transform.
 class Floor {
  public:

@@ -93,16 +93,21 @@ class Plane {
     return largest;
   }
 
-  // Divides a spectrum by the factor that a transform and its inverse leave, and returns the sum of its squares.
-  Vec normalise(float* spectrum) const {
+  struct Powers {
+    Vec sum, largest;  // Of the squared magnitudes.
+  };
+
+  // Divides a spectrum by the factor that a transform and its inverse leave.
+  Powers normalise(float* spectrum) const {
     const float factor = 1.0f / points();
-    Complex squares{};
+    Powers powers{};
     for (float* end = spectrum + points() * kComplex; spectrum < end; spectrum += kComplex) {
       const Complex z = factor * load_complex(spectrum);
-      squares.re += z.re * z.re, squares.im += z.im * z.im;
+      const Vec power = z.re * z.re + z.im * z.im;
+      powers = {powers.sum + power, larger(powers.largest, power)};
       store_complex(spectrum, z);
     }
-    return squares.re + squares.im;
+    return powers;
   }
 
   void analyse_columns(Rows& rows, Placement down, float* spectrum) const {

@@ -1,0 +1,130 @@
+"""The direct depthwise kernels: groups in the lanes (`depthwise`), and pixels in the lanes (`planar`)."""
+
+import random
+
+import pytest
+import torch
+
+from sdc_fast.backends.cpu import launch
+from tests import extremes, harness
+from tests.backends.cpu import builds
+from tests.harness import Case
+
+LAST = {"layout": "channels_last", "weight_layout": "channels_last"}
+
+
+def layer(channels, size, kernel, dilation=1, **fields):
+    """A depthwise case, padded by half its kernel unless told otherwise."""
+    padding = tuple(d * (k // 2) for k, d in zip(harness.pair(kernel), harness.pair(dilation), strict=True))
+    fields = {"filters": channels, "groups": channels, "padding": padding, "scale": True, **fields}
+    return Case(channels=channels, size=size, kernel=kernel, dilation=dilation, **fields)
+
+
+def check(case, variant, threads):
+    """However small the case, it is divided for this many threads."""
+    with builds.replacing(launch.extension(), thread_counter=lambda problem: lambda: threads):
+        harness.check("cpu", case, variant)
+
+
+SLIDING = {
+    **{f"{k}x{k} on {width} columns": layer(32, (9, width), k, **LAST) for k in (3, 5, 7) for width in (4, 7, 8, 29)},
+    **{f"{k}x{k}, stride 2": layer(19, (10, 31), k, stride=2, **LAST) for k in (2, 3, 4, 5, 7, 9)},
+    **{f"13x13 on {size}": layer(19, size, 13) for size in ((7, 7), (1, 1), (9, 3), (2, 8))},
+    "narrow, with fewer outputs": layer(16, 7, 9, padding=2, **LAST),
+    "narrow, with more outputs": layer(16, 5, 8, padding=4, **LAST),
+    "sorted": layer(50, (20, 28), 7, radius=0.5),
+    "per sample": layer(35, 14, 7, batch=3, per="sample", **LAST),
+    "multiplier": layer(19, 9, 3, filters=38, **LAST),
+    "narrow groups": layer(57, 9, 3, filters=38, groups=19, per="connection"),
+    "rows a dilation apart": layer(3, (75, 61), 3, dilation=9, batch=1),
+    "the same, in place": layer(16, (75, 61), 3, dilation=(7, 2), batch=1, padding=(3, 0), **LAST),
+    "the same, much padding": layer(3, (70, 61), 3, dilation=8, batch=1, padding=19),
+    "a long, dilated row": layer(3, (1, 9000), (1, 3), dilation=(1, 1500), batch=1),
+    "input gradient alone": layer(19, 14, 5, needs=(True, False, False)),
+    "weight gradient alone": layer(19, 14, 5, needs=(False, True, True)),
+}
+PLANAR = {
+    **{f"1-D, {k} taps": layer(3, (1, 150), (1, k)) for k in (2, 3, 9, 17, 31, 32, 70)},
+    **{f"3x3 on {width} columns": layer(3, (5, width), 3) for width in (1, 3, 8, 16, 17)},
+    "causal": layer(5, (1, 64), (1, 4), padding=(0, 3)),
+    "shorter than the kernel": layer(5, (1, 5), (1, 31)),
+    "tiles along a row": layer(2, (1, 5000), (1, 19), batch=1),
+    "tiles along both axes": layer(1, (9, 1500), (3, 5), batch=1, padding=(0, 7)),
+    "dilated": layer(3, (11, 40), 3, dilation=(2, 7)),
+    "per sample": layer(5, (1, 40), (1, 21), batch=3, per="sample"),
+    "bfloat16": layer(5, (6, 21), 5, dtype=torch.bfloat16),
+    "float16": layer(5, (1, 37), (1, 19), dtype=torch.float16, layout="offset"),
+    "pixels apart": layer(5, (6, 21), 3, layout="strided"),
+    "an expanded gradient": layer(5, (6, 21), 3, gradient_layout="expanded"),
+    "input gradient alone": layer(5, (1, 40), (1, 21), needs=(True, False, False)),
+    "weight gradient alone": layer(5, (1, 40), (1, 21), needs=(False, True, True)),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("case", SLIDING.values(), ids=SLIDING)
+def test_groups_in_the_lanes(case, threads):
+    check(case, "depthwise", threads)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize("case", PLANAR.values(), ids=PLANAR)
+def test_pixels_in_the_lanes(case, threads):
+    check(case, "planar", threads)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_maps_too_large_for_the_caches_give_what_their_samples_give_alone(memory_format):
+    """Only such maps are prefetched, and only their results are written past the caches."""
+    case = layer(32, 56, 3, batch=1, needs=(True, False, False))
+    one = harness.operands(case)
+    one = one._replace(**{name: getattr(one, name).to(memory_format=memory_format) for name in ("x", "dy")})
+    many = {
+        name: getattr(one, name).expand(64, -1, -1, -1).contiguous(memory_format=memory_format) for name in ("x", "dy")
+    }
+    case = case.but(layout="channels_last" if memory_format == torch.channels_last else "contiguous")
+    wanted = extremes.run("cpu", case, one, "depthwise")
+    found = extremes.run("cpu", case.but(batch=64), one._replace(**many), "depthwise")
+    for result, value in zip(found[:2], wanted, strict=False):
+        harness.assert_close(result, value.expand_as(result), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("case", "variant"),
+    [
+        (layer(2, (1, 4100), (1, 4001), batch=1, padding=0, radius=9999, scale=False), "depthwise"),
+        (layer(2, 52, 51, batch=1, padding=0, radius=99, scale=False), "depthwise"),
+        (layer(1, (1, 60_000), (1, 3), batch=8, radius=1), "planar"),
+    ],
+    ids=["1-D", "2-D", "planar"],
+)
+def test_long_sums_of_equal_terms_stay_within_tolerance(case, variant):
+    tensors = harness.operands(case)
+    tensors.x.fill_(0.1), tensors.w.fill_(0.7), tensors.dy.fill_(0.3)
+    harness.assert_results(case, extremes.run("cpu", case, tensors, variant), harness.expected(case, tensors))
+
+
+@pytest.mark.parametrize("case", [layer(19, (9, 21), 7), layer(16, (9, 21), 7, per="sample", **LAST)], ids=["", "last"])
+def test_an_overflowed_float16_gradient_of_an_empty_filter_reaches_only_its_bias(case):
+    case = case.but(dtype=torch.float16, radius=(3, -1))
+    tensors = harness.operands(case)
+    wanted = harness.expected(case, tensors)
+    empty = (tensors.radius < 0).view(-1, case.filters).expand(case.batch, -1)
+    tensors.dy[empty] = torch.inf
+    for variant in extremes.variants(case):
+        if variant in ("depthwise", "planar", "fft"):
+            _, dx, dw, db = extremes.run("cpu", case, tensors, variant)
+            harness.assert_close(dx, wanted[1], case.tolerance, variant)
+            harness.assert_close(dw, wanted[2], case.tolerance, variant)
+            assert torch.equal(db.isinf(), empty.any(0)), variant
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(600, marks=pytest.mark.exhaustive)])
+def test_random_layers(count):
+    rng = random.Random(count)
+    for _ in range(count):
+        channels = rng.choice((1, 3, 8, 16, 19, 32, 40))
+        case = harness.random_case(rng, channels=channels, filters=channels, groups=channels)
+        case = harness.acceptable("cpu", case, "cpu")
+        for variant in {"depthwise", "planar"} & set(extremes.variants(case)):
+            check(case, variant, rng.choice((1, 2, 5)))
