@@ -89,7 +89,7 @@ class Trial:
             # float64 is slow on most cards, and a search comes back for its winner, so the last results are kept.
             if self._expected_seed != seed or not passes <= self._expected_passes:
                 self._expected_seed, self._expected = None, []
-                self._expected = self._convolve_exactly(passes, radii)
+                self._expected = self._negated_exact_results(passes, radii)
                 self._expected_seed, self._expected_passes = seed, passes
             for combination in combinations:
                 yield combination, functools.partial(self._compare, combination, radii)
@@ -145,10 +145,11 @@ class Trial:
         for each in live_rings[order].view(-1, *self._level_shape):
             yield levels[each.to(p.device)], rings
 
-    def _convolve_exactly(self, passes: set[Pass], radii: Radii) -> Results:
+    def _negated_exact_results(self, passes: set[Pass], radii: Radii) -> Results:
         """Run torch's convolution in float64, since in float32 cuDNN's own error may exceed the tolerance.
 
-        Maps are made a few samples at a time and kept in the problem's dtype, to spare memory.
+        Maps are made a few samples at a time and kept in the problem's dtype, to spare memory. All results are negated,
+        so that their memory, once freed, holds no right answer for a later kernel that fails to write its own.
         """
         p, needs, (levels, rings) = self._problem, self._needs_of(passes), radii
         by_sample = p.per in ("sample", "both")
@@ -165,14 +166,14 @@ class Trial:
             exact = p._replace(batch=len(x), dtype=torch.float64, channels_last=False, tf32=False)
             plan = bind(exact, first_choices("masked", exact), needs)
             if y is not None:
-                y[chunk] = plan.forward(x, w, bias, own_levels, rings)
+                y[chunk] = plan.forward(x, w, bias, own_levels, rings).neg_()
             if any(needs):
                 dx_part, *sums = plan.backward(_widen(self._dy[chunk]), x, w, own_levels, rings)
                 if dx is not None and dx_part is not None:
-                    dx[chunk] = dx_part
+                    dx[chunk] = dx_part.neg_()
                 for total, part in zip((dw, db), sums, strict=True):
                     if total is not None and part is not None:
-                        total += part
+                        total += part.neg_()
         return [None if result is None else result.to(p.dtype) for result in (y, dx, dw, db)]
 
     def _compare(self, combination: Combination, radii: Radii) -> str | None:
@@ -186,11 +187,11 @@ class Trial:
         results = run(*radii)
         # The expected results were rounded too.
         tolerance = (TF32_TOLERANCE if p.tf32 else TOLERANCES[p.dtype]) + torch.finfo(p.dtype).eps / 2
-        for index, right in wanted.items():
+        for index, negated in wanted.items():
             found = results[index]
-            if found is None or found.shape != right.shape or found.dtype != right.dtype:
+            if found is None or found.shape != negated.shape or found.dtype != negated.dtype:
                 return f"its {RESULT_NAMES[index]} is missing, or has the wrong shape or dtype"
-            error = found.sub_(right).abs_().max().item() / _magnitude(right, _deviations(p)[index])
+            error = found.add_(negated).abs_().max().item() / _magnitude(negated, _deviations(p)[index])
             if not error <= tolerance:
                 return f"its {RESULT_NAMES[index]} is off by {error:.2g}, where {tolerance:.2g} is allowed"
         return None

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import sdc_fast
+from sdc_fast._core.problem import Problem
 from sdc_fast._dispatch import search
 from sdc_fast.backends.base import Pass
+from tests import harness
 from tests.dispatch.steps import CASE, LARGE_DEPTHWISE, PLAIN, capture, determinism, explained, is_timed, served
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -105,6 +107,18 @@ def test_a_kernel_cannot_pass_on_the_results_that_an_earlier_one_left_in_memory(
     gpu.add("cuda", idle=(20, 10)).spoilers["idle"] = reused
     with one_warning(r"cuda \(idle\)"):
         assert explained().forward.backend == "triton"
+
+
+def test_nor_on_the_expected_results_that_an_earlier_search_left(gpu, monkeypatch):
+    made, empty = [], Problem.empty
+    monkeypatch.setattr(Problem, "empty", lambda problem, shape: made.append(empty(problem, shape)) or made[-1])
+    gpu.add("triton", tile=(20, 10))
+    case = CASE.but(needs=(False,) * 3)
+    served(gpu, case, "triton")
+    (left,) = [tensor for tensor in made if tensor.shape == harness.problem_of(case).output_shape]
+    gpu.add("cuda", idle=(20, 10)).spoilers["idle"] = lambda which, result, radii: left.clone()
+    with pytest.raises(RuntimeError, match="is wrong"):
+        served(gpu, case, "cuda")
 
 
 def test_two_gradients_that_are_right_alone_and_wrong_together_do_not_serve_together(gpu):
