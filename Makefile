@@ -8,7 +8,7 @@ READY := $(VENV)/.installed
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
 .PHONY: help install lint test test-all test-install test-oldest stress bench bench-full bench-surface bench-sweep \
-	bench-gpu bench-docs
+	bench-host bench-gpu bench-docs
 
 help: ## List these jobs
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
@@ -49,7 +49,10 @@ bench-full: $(READY) ## Every workload on the CPU
 bench-surface: $(READY) ## Every way to call the layer, worst ratio first
 	$(BIN)/python -m benchmarks surface --output benchmarks/results/cpu-surface.json
 
-bench-sweep: $(READY) ## Random CPU shapes against the floor
+bench-host: $(READY) ## The host's time for a step on tiny tensors; needs no GPU
+	$(BIN)/python -m benchmarks host --output benchmarks/results/cpu-host.json
+
+bench-sweep: $(READY) ## Random CPU shapes against a mask
 	$(BIN)/python -m benchmarks.sweep
 
 bench-gpu: $(READY) ## The GPU tests and benchmarks, in under 10 minutes

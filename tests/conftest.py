@@ -23,10 +23,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_store(tmp_path_factory):
-    """Keep the tests out of the user's own cache."""
+def private_cache(tmp_path_factory, request):
+    """Keep the tests out of the user's own cache. Parallel workers share one, so that each kernel compiles once."""
+    folder = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SDC_FAST_CACHE", str(tmp_path_factory.mktemp("store")))
+        patch.setenv(
+            "SDC_FAST_CACHE", str((folder.parent if hasattr(request.config, "workerinput") else folder) / "cache")
+        )
         yield
 
 
