@@ -7,7 +7,7 @@ READY := $(VENV)/.installed
 # Two workers: each runs multi-threaded kernels, and they would share a GPU.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: help install lint test test-all test-install test-oldest stress bench bench-full bench-surface bench-sweep \
+.PHONY: help install lint test test-all test-install test-ecosystem test-oldest stress bench bench-full bench-surface bench-sweep \
 	bench-host bench-gpu bench-docs
 
 help: ## List these jobs
@@ -33,6 +33,10 @@ test-all: $(READY) ## With the exhaustive tests: every tile on every card, Clang
 
 test-install: $(READY) ## Build the sdist and the wheel, and use them outside the checkout
 	$(BIN)/python -m pytest --exhaustive tests/test_install.py -k "not git"
+
+test-ecosystem: $(READY) ## The recipes for Lightning, Hugging Face and Opacus; installs those packages
+	$(BIN)/python -m pip install -e ".[ecosystem]" $(PINS)
+	$(BIN)/python -m pytest --exhaustive tests/integration/test_ecosystem.py
 
 test-oldest: ## The test suite on torch 2.11 with Triton 3.6
 	$(MAKE) test VENV=.venv-oldest PINS='torch==2.11.0 "numpy<2.4"'

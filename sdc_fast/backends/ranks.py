@@ -37,7 +37,11 @@ class AnyRank:
         return self._module.any_size_variant(planar(problem), which)
 
     def pays(self, problem: Problem, needs: Needs) -> bool:
-        return self._module.pays(planar(problem), needs)
+        if problem.rank < 3:
+            return self._module.pays(planar(problem), needs)
+        from sdc_fast.backends.cpu import slices  # Only the cpu backend has a rule.
+
+        return slices.pays(problem, planar(problem), needs)
 
     def plan_forward(self, problem: Problem, variant: str) -> Forward:
         forward = self._module.plan_forward(planar(problem), variant)
