@@ -20,7 +20,14 @@ class Patch {
         stays_(may_stay && usable_in_place(view, channels)),
         block_(spread(rect_.area() * kLanes)),
         plane_(checked_size({channels.blocks(), block_})),
-        staged_({!stays_, planes, plane_}) {}
+        staged_({!stays_, planes, plane_}) {
+    // The planes of small groups that lie side by side are dealt out in one copy, which shuffles whole vectors.
+    if (planes == 1 || planes > kLanes || !view.interleaved() || channels.order || channels.count % kLanes) return;
+    dealt_.resize(planes * channels.count);
+    for (Index i = 0; i < planes; ++i) {
+      for (Index group = 0; group < channels.count; ++group) dealt_[i * channels.count + group] = group * planes + i;
+    }
+  }
 
   bool stays() const { return stays_; }
   Index plane() const { return plane_; }
@@ -30,15 +37,17 @@ class Patch {
     return {staged_ + plane * plane_, rect_, rect_.cols.size() * kLanes, kLanes, block_};
   }
 
-  void load(Index image) const {
-    for (Index i = 0; !stays_ && i < planes_; ++i) load_maps(view_, image, channels(i), maps(image, i));
-  }
-  void store(Index image) const {
-    for (Index i = 0; !stays_ && i < planes_; ++i) store_maps(view_, image, channels(i), maps(image, i));
-  }
+  void load(Index image) const { copy(image, load_maps); }
+  void store(Index image) const { copy(image, store_maps); }
 
  private:
-  Channels channels(Index i) const { return {channels_.first + i, channels_.count, channels_.order, channels_.step}; }
+  template <class Move>
+  void copy(Index image, Move move) const {
+    if (stays_) return;
+    const auto [first, count, order, step] = channels_;
+    if (!dealt_.empty()) return move(view_, image, {first, planes_ * count, dealt_.data()}, maps(image));
+    for (Index i = 0; i < planes_; ++i) move(view_, image, {first + i, count, order, step}, maps(image, i));
+  }
 
   const View& view_;
   const Channels channels_;
@@ -47,6 +56,7 @@ class Patch {
   const bool stays_;
   const Index block_, plane_;
   const Scratch staged_;
+  std::vector<int> dealt_;
 };
 
 // In float16 the gradient of a filter with no taps overflows, and zero times that is NaN. So those lanes are zeroed.

@@ -6,11 +6,20 @@ from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import ceil_div
 
 ALGORITHMS = ("depthwise", "planar", "fft")
-_MOVES = {"move": 1.2, "staged": 1.6, "scatter": 8, "narrow": 0.3, "memory": 3, "call": 20e3}
+_MOVES = {
+    "move": 1.2,
+    "staged": 1.6,
+    "transposed": 2.5,
+    "shuffle": 1,
+    "scatter": 12,
+    "narrow": 0.3,
+    "memory": 3,
+    "call": 20e3,
+}
 PRICES = {
     "depthwise": {**_MOVES, "product": 0.2, "load": 0.15, "row": 1, "strip": 12, "image": 150, "weight": 5},
     "planar": {
-        **{"product": 0.1, "load": 0.35, "move": 2, "narrow": 0.3, "memory": 3, "row": 2, "ragged": 2, "plane": 30},
+        **{"product": 0.2, "load": 0.25, "move": 2, "narrow": 0.3, "memory": 3, "row": 2, "ragged": 2, "plane": 30},
         **{"weight": 3, "call": 20e3},
     },
     "fft": {**_MOVES, "move": 4, "butterfly": 0.7, "spectrum": 0.6, "tile": 600, "weight": 5},
@@ -21,6 +30,8 @@ FFT_LEAST_TAPS, FFT_FREE_SPAN, FFT_MOST_TAPS, FFT_MOST_SIDE = 25, 2**14, 2**20, 
 PLANAR_MOST_SPAN, PLANAR_MOST_TAPS = (64, 2**14), 200
 # Maps of more bytes than this are unlikely to be in a cache.
 CACHED_BYTES = 2**23
+# The largest kernel that reads channels-last maps in place if their channels are no multiple of so many: schedule.h.
+_STAYING = ((13, 32), (7, 128), (5, 256), (4, 0))
 
 
 def counts(problem: Problem, lanes: int) -> dict[str, dict[str, float]]:
@@ -39,18 +50,31 @@ def counts(problem: Problem, lanes: int) -> dict[str, dict[str, float]]:
     return found
 
 
-def _moves(p: Problem, lanes: int) -> dict[str, float]:
-    """Count the vectors that are read and written with a group in each lane, and those that need a copy for that."""
-    blocks = ceil_div(p.groups, lanes)
-    each = p.batch * (math.prod(p.in_size) * p.group_channels + math.prod(p.out_size) * p.group_filters)
-    plain, narrow = p.group_channels == p.group_filters == 1, p.dtype.itemsize < 4
-    staged = blocks - p.groups // lanes if p.channels_last and plain and not narrow else blocks
+def _moves(p: Problem, lanes: int, may_stay: bool = True) -> dict[str, float]:
+    """Count the vectors that are read and written with a group in each lane, and the copies that some need for that."""
+    blocks, partial = ceil_div(p.groups, lanes), p.groups % lanes > 0
+    found = dict.fromkeys(("move", "staged", "transposed", "shuffle", "scatter"), 0.0)
+    for size, planes in ((p.in_size, p.group_channels), (p.out_size, p.group_filters)):
+        each = p.batch * math.prod(size) * planes
+        found["move"] += blocks * each
+        if not p.channels_last and math.prod(size) > 1:
+            found["transposed" if math.prod(size) >= 4 else "scatter"] += blocks * each
+        elif planes == 1:
+            found["staged"] += each * (partial if may_stay and p.dtype.itemsize == 4 else blocks)
+        else:
+            shuffled = blocks - partial if planes <= lanes else 0
+            found["staged"] += shuffled * each
+            found["shuffle"] += shuffled * each * planes
+            found["scatter"] += (blocks - shuffled) * each
+    elements = math.prod(p.input_shape) + math.prod(p.output_shape)
+    # The elements of a vector, or the vectors of a row, then compete for a few sets of the cache.
+    crowded = (p.in_channels if p.channels_last else math.prod(p.in_size)) % 256 == 0
     return {
-        "move": blocks * each,
-        "staged": staged * each,
-        "scatter": blocks * each * (p.channels_last and not plain),
-        "narrow": blocks * each * narrow,
-        "memory": max(p.groups * each * p.dtype.itemsize - CACHED_BYTES, 0) / 64,
+        **found,
+        "crowded": found["move"] * crowded,
+        "unaligned": found["move"] * (p.channels_last and partial),
+        "narrow": found["move"] * (p.dtype.itemsize < 4),
+        "memory": max(elements * p.dtype.itemsize - CACHED_BYTES, 0) / 64,
         "call": 1,
     }
 
@@ -59,14 +83,17 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     kernels = ceil_div(p.groups, lanes) * p.group_channels * p.group_filters
     (rows, cols), (height, width) = (_products(p, axis) for axis in (0, 1)), p.out_size
     one_by_one = p.stride[1] > 2 or p.dilation[1] > 1  # Each product then needs a load.
+    may_stay = p.taps <= next(side**2 for side, period in _STAYING if not period or p.in_channels % period)
     return {
-        **_moves(p, lanes),
+        **_moves(p, lanes, may_stay),
         "product": kernels * p.batch * rows * cols,
         "load": kernels * p.batch * rows * cols * one_by_one,
         "row": kernels * p.batch * rows * ceil_div(width, 8),
         "strip": kernels * p.batch * height * ceil_div(width, 8) * math.prod(p.stride),
         "image": kernels * p.batch * (not p.channels_last),
-        "weight": kernels * p.taps * (p.batch if p.per == "sample" else 1),
+        "kernel": kernels,
+        "weight": kernels * p.taps,
+        "sample": kernels * p.batch * (p.taps + 8) * (p.per == "sample"),
     }
 
 

@@ -35,6 +35,7 @@ SLIDING = {
     "sorted": layer(50, (20, 28), 7, radius=0.5),
     "per sample": layer(35, 14, 7, batch=3, per="sample", **LAST),
     "multiplier": layer(19, 9, 3, filters=38, **LAST),
+    "narrow groups side by side": layer(140, (5, 9), 3, filters=70, groups=35, **LAST),
     "narrow groups": layer(57, 9, 3, filters=38, groups=19, per="connection"),
     "rows a dilation apart": layer(3, (75, 61), 3, dilation=9, batch=1),
     "the same, in place": layer(16, (75, 61), 3, dilation=(7, 2), batch=1, padding=(3, 0), **LAST),
