@@ -82,15 +82,11 @@ def offers(problem: Problem, which: Pass) -> list[Tile]:
     wide = tile_side(results, most_wide)
     if which == Pass.WEIGHT_GRADIENT:
         pairs = terms * (1 if problem.per == "sample" else math.prod(problem.kernel_size))
-        longs, deep = (
-            [tile_side(pairs, most_long, min(WARP_GROUP_ROWS, most_long, max(cover(pairs), MIN_SIDE)))],
-            most_deep,
-        )
+        least = min(WARP_GROUP_ROWS, most_long, max(cover(pairs), MIN_SIDE))
+        longs, deep = [tile_side(pairs, most_long, least)], most_deep
     else:
-        longs, deep = (
-            _pixel_sides(problem, which, most_long, ceil_div(results, wide), wide),
-            tile_side(terms, most_deep),
-        )
+        longs = _pixel_sides(problem, which, most_long, ceil_div(results, wide), wide)
+        deep = tile_side(terms, most_deep)
 
     def tile(long: int, wide: int, sort: int) -> Tile:
         sides = ((long, deep, wide), (long, wide, deep), (deep, long, wide))[which]
@@ -140,7 +136,7 @@ def _with_packing(problem: Problem, which: Pass, plain: Tile, by_radius: Tile) -
 
 
 def any_size(problem: Problem, which: Pass) -> Tile:
-    """Return the tile that is offered whatever the size, with filters in their given order if there is such a one."""
+    """Return the tile that is offered whatever the size: packed if one is, and unsorted if one is."""
     found = offers(problem, which)
     if which != Pass.WEIGHT_GRADIENT:
         found = [tile for tile in found if tile.pixels == _largest_tile(problem, which)[0]]
@@ -170,7 +166,7 @@ def plan_correlation(planner: Planner, tile: Tile) -> tuple[Correlate, int]:
 
 def plan_staging(planner: Planner, sort: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """Plan the copy of dy that is sorted, cleared or transposed for the gradients."""
-    launch = _plan_reordering(planner, sort, False, _clears_empty_filters(planner.problem), _staged_layer(planner))
+    launch = _plan_reordering(planner, sort, _staged_layer(planner), clear=_clears_empty_filters(planner.problem))
     new_staged = allocator(planner.problem, planner.problem.output_shape)
 
     def stage(dy: Tensor, levels: Tensor, table: Tensor) -> Tensor:
@@ -204,9 +200,8 @@ def _largest_tile(problem: Problem, which: Pass) -> tuple[int, int, int]:
     if problem.per == ("connection" if which == Pass.FORWARD else "sample"):  # An operand is selected in registers.
         return 64, 64, 32
     line = 128 // itemsize  # One cache line, and the widest swizzle of shared memory.
-    depths = ((problem.group_channels,), (problem.group_filters,), (problem.group_channels, problem.group_filters))[
-        which
-    ]
+    channels, filters = problem.group_channels, problem.group_filters
+    depths = ((channels,), (filters,), (channels, filters))[which]
     if problem.channels_last and all(depth * itemsize % 16 == 0 for depth in depths):
         return 128, 128, line
     return 64, 128, 32  # Maps are gathered element by element, with an address each.
@@ -227,9 +222,9 @@ def _pixel_sides(problem: Problem, which: Pass, most: int, tiles_across: int, wi
 
 def _load(planner: Planner, name: str, pointers: Pointers, tile: Tile, *more: Any) -> Kernel:
     # Eight-warp tiles hide latency only by running side by side, so they keep the assembler's thrift.
-    options = {"warps": tile.warps, "stages": tile.stages, "registers": MAX_REGISTERS if tile.warps == 4 else None}
-    layer = planner.layer._replace(tf32=planner.problem.tf32)
-    return planner.load(f"dense.{name}", pointers, layer, tile, *more, **options)  # type: ignore[arg-type]
+    registers = MAX_REGISTERS if tile.warps == 4 else None
+    layer, warps, stages = planner.layer._replace(tf32=planner.problem.tf32), tile.warps, tile.stages
+    return planner.load(f"dense.{name}", pointers, layer, tile, *more, warps=warps, stages=stages, registers=registers)
 
 
 def _plan_forward(planner: Planner, tile: Tile) -> Convolve:
@@ -244,10 +239,8 @@ def _plan_forward(planner: Planner, tile: Tile) -> Convolve:
     convolve = with_weight_in(torch.channels_last if channels_last else torch.contiguous_format, launch)
     if not tile.restored:
         return convolve
-    restore, new_sorted = (
-        _plan_reordering(planner, tile.sort, True, False, layer),
-        allocator(problem, problem.output_shape),
-    )
+    restore = _plan_reordering(planner, tile.sort, layer, restore=True)
+    new_sorted = allocator(problem, problem.output_shape)
 
     def run(x: Tensor, w: Tensor, levels: Tensor, table: Tensor, y: Tensor, bias: Tensor | None) -> None:
         in_sorted_order = new_sorted()
@@ -269,25 +262,16 @@ def _plan_input_gradient(planner: Planner, tile: Tile) -> Convolve:
     return with_packed_weight(planner, layer, planner.data, launch, tile.sort, by_channel=tile.packed)
 
 
-def _plan_reordering(planner: Planner, sort: int, restore: bool, clear: bool, target: LayerConstants) -> Launch:
+def _plan_reordering(
+    planner: Planner, sort: int, target: LayerConstants, restore: bool = False, clear: bool = False
+) -> Launch:
     problem, layer = planner.problem, planner.layer.without_steps()
     tile = Tile(pixels=64, channels=0, filters=min(64, cover(layer.filters)), sort=sort)
-    pointers = (planner.data, *planner.radii, planner.data)
-    kernel = planner.load(
-        "staging.reorder_filters",
-        pointers,
-        layer,
-        tile,
-        restore,
-        clear,
-        target.without_steps(),
-        warps=8,
-        registers=None,
-    )
+    pointers, constants = (planner.data, *planner.radii, planner.data), (tile, restore, clear, target.without_steps())
+    kernel = planner.load("staging.reorder_filters", pointers, layer, *constants, warps=8, registers=None)
     programs = layer.groups * ceil_div(layer.filters, tile.filters)
-    span, splits = planner.split(
-        kernel, programs, ceil_div(problem.batch * math.prod(problem.out_size), tile.pixels), 1
-    )
+    steps = ceil_div(problem.batch * math.prod(problem.out_size), tile.pixels)
+    span, splits = planner.split(kernel, programs, steps, 1)
     return kernel.bind(programs * splits, problem.batch, *problem.out_size, span)
 
 

@@ -66,6 +66,9 @@ class CompiledKernel(Kernel):
 
         self.compiled = compile_program(program)
         self._run = self.compiled.run  # Reading this loads the binary and builds its launcher.
+        # Keep the code loaded until the process ends, since a captured graph may still run it. Triton 3.8 would unload
+        # it with this object, and print errors when that happens while Python shuts down.
+        self.compiled.module = None
         self._stream = functools.partial(driver.active.get_current_stream, driver.active.get_current_device())
         self._placeholders = (None,) * (1 + len(program.constants))  # The launcher counts constants, and skips them.
         self.resident = resident_programs(gpu, program.warps, self.compiled.n_regs, self.compiled.metadata.shared)
@@ -84,7 +87,6 @@ class CompiledKernel(Kernel):
         return launch
 
 
-# None is ever dropped: Triton would unload its code, which a captured graph may still run.
 _loaded: dict[tuple[Program, torch.device], Kernel] = {}
 
 

@@ -23,7 +23,7 @@ from sdc_fast.backends.base import (
     partial_sums,
 )
 from sdc_fast.backends.triton import dense, depthwise, toeplitz
-from sdc_fast.backends.triton.planner import Planner
+from sdc_fast.backends.triton.planner import Convolve, Planner
 
 Variant = dense.Tile | depthwise.Strips | toeplitz.Blocks
 FAMILIES: dict[type, Any] = {dense.Tile: dense, depthwise.Strips: depthwise, toeplitz.Blocks: toeplitz}
@@ -43,7 +43,7 @@ def any_size(problem: Problem, which: Pass) -> Variant:
 def forward(planner: Planner, variant: str) -> Forward:
     """One launch, or two where a copy of the weight or of a map pays."""
     problem, tile = planner.problem, _choose(planner.problem, Pass.FORWARD, variant)
-    convolve = FAMILIES[type(tile)].plan_convolution(planner, tile, Pass.FORWARD)
+    convolve = _convolution(planner, tile, Pass.FORWARD)
     layout, new_output = problem.memory_format, allocator(problem, problem.output_shape)
 
     def run(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
@@ -63,7 +63,7 @@ def backward(planner: Planner, picks: Picks, needs: Needs) -> Backward:
     weight_staged = isinstance(for_weight, dense.Tile) and dense.reads_staged(problem, for_weight, Pass.WEIGHT_GRADIENT)
     sort = max(tile.sort if isinstance(tile, dense.Tile) else 0 for tile in (for_input, for_weight))
     stage = dense.plan_staging(planner, sort) if input_staged or weight_staged else None
-    convolve = for_input and FAMILIES[type(for_input)].plan_convolution(planner, for_input, Pass.INPUT_GRADIENT)
+    convolve = None if for_input is None else _convolution(planner, for_input, Pass.INPUT_GRADIENT)
     weight_gradient = None if for_weight is None else _weight_gradient(planner, for_weight)
     layout, new_dx, needs_bias = problem.memory_format, allocator(problem, problem.input_shape), needs[2]
 
@@ -97,6 +97,10 @@ def _choose(problem: Problem, which: Pass, variant: str) -> Variant:
     if variant not in found:
         raise ValueError(f"variant must be one of {tuple(found)} for this {which.name.lower()} pass, got {variant!r}")
     return found[variant]
+
+
+def _convolution(planner: Planner, tile: Variant, which: Pass) -> Convolve:
+    return FAMILIES[type(tile)].plan_convolution(planner, tile, which)
 
 
 def _weight_gradient(planner: Planner, tile: Variant) -> Callable[..., tuple[Tensor, Tensor | None]]:

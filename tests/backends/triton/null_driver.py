@@ -19,6 +19,8 @@ import tempfile
 from typing import NamedTuple
 from unittest import mock
 
+import torch
+
 from sdc_fast._core import memo
 from sdc_fast.backends.triton import device, launch
 from tests.backends.triton.offline import GPUS
@@ -88,6 +90,7 @@ def null_driver(architecture=90):
     from triton.backends.nvidia import driver as nvidia
 
     gpu = GPUS[architecture]
+    torch.cuda.is_available()  # torch looks for a driver once, and must not find this one.
     with tempfile.TemporaryDirectory() as folder, triton.knobs.nvidia.scope():
         path, source = os.path.join(folder, "libcuda.so.1"), pathlib.Path(__file__).with_suffix(".c")
         flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{nvidia.include_dirs[0]}"]

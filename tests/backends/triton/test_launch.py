@@ -70,7 +70,9 @@ def check_that_a_grid_beyond_the_limit_is_an_error(driver):
 def test_through_the_null_driver(pytestconfig, tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.backends.triton.test_launch"]
-    subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, check=True)
+    done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Exception ignored" not in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from sdc_fast.backends.triton.kernels.parts import (
     load_radii,
     multiply_add,
     peel,
+    peel_by_reciprocal,
     peel_in_loop,
     phase_origin,
     pixel_offsets,
@@ -344,8 +345,9 @@ def dense_weight_gradient(
     more program for each tile of filters sums dy itself for the bias. See `sum_partials` for the layout.
     """
     pair_tiles: tl.constexpr = (layer.taps * pitch + tile.channels - 1) // tile.channels
-    pair_tile, rest = peel(index(tl.program_id(0), layer), pair_tiles + with_bias)
-    filter_tile, rest = peel(rest, (layer.filters + tile.filters - 1) // tile.filters)
+    pair_tile, rest = peel_by_reciprocal(tl.program_id(0), pair_tiles + with_bias)
+    pair_tile = index(pair_tile, layer)
+    filter_tile, rest = peel(index(rest, layer), (layer.filters + tile.filters - 1) // tile.filters)
     group, split = peel(rest, layer.groups)
     plane, out_plane = index(height, layer) * width, index(out_height, layer) * out_width
     tiles = batch * tl.cdiv(out_plane, tile.pixels) if layer.per_sample else tl.cdiv(batch * out_plane, tile.pixels)

@@ -21,7 +21,11 @@ def peel(number: tl.tensor, count: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def peel_by_reciprocal(number: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """`peel` for 32-bit numbers. Their product with a 32-bit reciprocal gives the quotient, or one less."""
+    """`peel` for 32-bit numbers. Their product with a 32-bit reciprocal gives the quotient, or one less.
+
+    Unlike `peel`, it hides from LLVM that the digit is small. LLVM would go on in pairs of 16 bits, which Triton's
+    assembler can add wrongly on Hopper.
+    """
     reciprocal = tl.full((), 0xFFFFFFFF, tl.uint32) // tl.cast(count, tl.uint32)
     rest = tl.umulhi(tl.cast(number, tl.uint32), reciprocal).to(tl.int32)
     digit = number - rest * count
@@ -165,7 +169,6 @@ def tap_ring(tap: tl.tensor, layer: tl.constexpr) -> tl.tensor:
     # Triton 3.6 passes a nested tuple on only under a name declared constexpr.
     rows: tl.constexpr = layer.rows
     columns: tl.constexpr = layer.columns
-    # LLVM would narrow a division of such small numbers to pairs of 16 bits, which ptxas 12.9 can add wrongly.
     column, row = peel_by_reciprocal(tap.to(tl.int32), columns.kernel)
     return tl.maximum(axis_ring(row, rows), axis_ring(column, columns))
 
