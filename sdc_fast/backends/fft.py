@@ -7,6 +7,7 @@ nothing. Each map is transformed alone, so a non-finite value reaches all of its
 import itertools
 import math
 from collections.abc import Hashable, Sequence
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -114,7 +115,7 @@ def _convolved(spectra: Tensor, kernels: Tensor, size: Sizes) -> Tensor:
     return torch.fft.irfft2(spectra.mul_(torch.fft.rfft2(kernels[:, 0], size, norm="forward")), size, norm="forward")
 
 
-def _window(start: Sequence[int], size: Sequence[int]) -> tuple[object, ...]:
+def _window(start: Sequence[int], size: Sequence[int]) -> tuple[EllipsisType | slice, ...]:
     return ..., *(slice(first, first + count) for first, count in zip(start, size, strict=True))
 
 

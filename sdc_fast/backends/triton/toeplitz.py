@@ -95,10 +95,9 @@ def plan_convolution(planner: Planner, tile: Blocks, which: Pass) -> Convolve:
     grid = problem.groups * ceil_div(lines, deep) * ceil_div(length, wide) + pieces
     prepare = kernel.bind(grid, problem.batch, *problem.in_size)
 
-    pointers = (data, data, *planner.radii, data, None if flipped else planner.bias)
     buffered = tile.out_vector * data.itemsize < MIN_VECTOR_BYTES
-    pointers += (data if buffered else None,)
-    kernel = _load(planner, "toeplitz_product", pointers, layer, tile, tile.blocks, length)
+    operands = (data, data, *planner.radii, data, None if flipped else planner.bias, data if buffered else None)
+    kernel = _load(planner, "toeplitz_product", operands, layer, tile, tile.blocks, length)
     grid = ceil_div(_block_count(problem, tile), tile.blocks) * ceil_div(problem.groups, tile.channels)
     multiply = kernel.bind(grid, problem.batch, *problem.in_size, *problem.out_size)
     scratch_size = grid * tile.channels * tile.blocks * tile.rows * tile.columns

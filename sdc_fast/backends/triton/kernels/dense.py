@@ -154,14 +154,13 @@ def dense_forward(
     else:
         radii = load_radii(levels + filters, slots < layer.filters, table, layer)
     reach = uniform(tl.max(radii, 0))
+    slab: tl.constexpr = layer.groups * layer.channels * layer.filters  # One tap of a packed weight.
+    tap_step: tl.constexpr = slab if tile.packed else layer.channels if weight_channels_last else 1
+    channel_step: tl.constexpr = layer.filters if tile.packed else 1 if weight_channels_last else layer.taps
     if tile.packed:
-        tap_step: tl.constexpr = layer.groups * layer.channels * layer.filters
-        channel_step: tl.constexpr = layer.filters
         members = filters - group * layer.filters if layer.per_sample else slots
         w += (group * layer.channels + channels)[:, None] * channel_step + members[None, :]
     else:
-        tap_step: tl.constexpr = layer.channels if weight_channels_last else 1
-        channel_step: tl.constexpr = 1 if weight_channels_last else layer.taps
         w += filters[:, None] * (layer.taps * layer.channels) + channels[None, :] * channel_step
 
     blocks: tl.constexpr = (layer.channels + tile.channels - 1) // tile.channels
