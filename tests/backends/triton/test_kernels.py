@@ -29,7 +29,7 @@ def depthwise(channels, multiplier=1, **fields):
 
 
 DENSE = [
-    Case(channels=72, filters=136, size=(5, 7), scale=True, **LAST, **HALF),  # Sorted, with overhanging tiles.
+    Case(channels=24, filters=136, size=(5, 7), scale=True, **LAST, **HALF),  # Sorted, with overhanging tiles.
     Case(channels=20, filters=70, size=5, kernel=(5, 3), padding=2, stride=2, scale=True),
     Case(channels=32, filters=144, groups=2, size=5, tf32=True, **LAST),  # Each group is sorted apart.
     Case(channels=8, filters=72, size=(9, 8), per="sample", scale=True, **LAST, **BRAIN),
