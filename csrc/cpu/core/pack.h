@@ -56,6 +56,7 @@ struct Maps {
 
   Index offset(Index y, Index x) const { return (y - rect.rows.begin) * row + (x - rect.cols.begin) * pixel; }
   float* at(Index y, Index x) const { return data + offset(y, x); }
+  Maps within(Rect part) const { return {at(part.rows.begin, part.cols.begin), part, row, pixel, block}; }
   Maps shifted(Index floats) const { return {data + floats, rect, row, pixel, block}; }
 
   void fill_lane(Index lane, float value) const {

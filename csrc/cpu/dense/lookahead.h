@@ -19,10 +19,10 @@ class Lookahead {
         add(view, corner + channels[lane] * view.channel, length, count, view.channel);
       }
     } else if (view.interleaved() && (channels.consecutive() || 2 * channels.count > view.pixel)) {
-      const bool all = 2 * channels.count > view.pixel;
-      for (Index y = 0; y < rows.size(); ++y) {
-        if (all) add(view, corner + y * view.row, cols.size() * view.pixel, 1, 0);
-        if (!all) add(view, corner + y * view.row + channels.first, channels.count, cols.size(), view.pixel);
+      if (2 * channels.count > view.pixel) return add(view, corner, cols.size() * view.pixel, rows.size(), view.row);
+      const Index joined = view.row == cols.size() * view.pixel ? rows.size() : 1;
+      for (Index y = 0; y < rows.size(); y += joined) {
+        add(view, corner + y * view.row + channels.first, channels.count, joined * cols.size(), view.pixel);
       }
     }
   }

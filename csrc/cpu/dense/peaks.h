@@ -5,6 +5,38 @@
 
 namespace sdc::winograd {
 
+// Calls `f(data, number, count)` for the pixels of a rectangle, kLanes at a time where there are so many. They are
+// numbered row by row.
+template <class F>
+SDC_INLINE void for_each_vector_of_pixels(const Maps& maps, Rect rect, F f) {
+  Index rows = rect.rows.size(), cols = rect.cols.size();
+  if (maps.row == cols * maps.pixel) cols *= std::exchange(rows, 1);
+  for (Index y = 0; y < rows && cols > 0; ++y) {
+    const float* from = maps.at(rect.rows.begin + y, rect.cols.begin);
+    Index x = 0;
+    for (; x + kLanes <= cols; x += kLanes)
+      f(from + x * maps.pixel, y * cols + x, std::integral_constant<int, kLanes>{});
+    if (x < cols) f(from + x * maps.pixel, y * cols + x, int(cols - x));
+  }
+}
+
+// Returns a vector whose lane i combines all the lanes of `v[i]`. Each round halves the vectors, and the lanes that
+// each of the first ones still has.
+template <class V, class Combine>
+SDC_INLINE V fold_lanes(V (&v)[kLanes], Combine combine) {
+  const auto fold = [&](auto even, auto odd, int pairs) SDC_LAMBDA {
+    SDC_UNROLL for (int i = 0; i < pairs; ++i) {
+      const Vec a = bits_as<Vec>(v[2 * i]), b = bits_as<Vec>(v[2 * i + 1]);
+      v[i] = combine(bits_as<V>(shuffle<decltype(even)>(a, b)), bits_as<V>(shuffle<decltype(odd)>(a, b)));
+    }
+  };
+  fold(WithinQuads<0, 2, 4, 6>{}, WithinQuads<1, 3, 5, 7>{}, kLanes / 2);
+  fold(WithinQuads<0, 2, 4, 6>{}, WithinQuads<1, 3, 5, 7>{}, kLanes / 4);
+  if constexpr (kLanes >= 8) fold(AlternateQuads<0>{}, AlternateQuads<1>{}, kLanes / 8);
+  if constexpr (kLanes >= 16) fold(AlternateQuads<0>{}, AlternateQuads<1>{}, kLanes / 16);
+  return v[0];
+}
+
 // Magnitudes are held as their bits, whose order is theirs, with NaN the largest.
 class Peaks {
  public:
@@ -24,18 +56,18 @@ class Peaks {
   // Takes in more channels. `counted(block)` marks the lanes that count.
   template <class Counted>
   void add(const Maps& maps, Index blocks, Counted counted) {
-    Index rows = rect.rows.size(), cols = rect.cols.size();
-    if (maps.row == cols * maps.pixel) cols *= std::exchange(rows, 1);
-    for (Index y = 0; y < rows; ++y) {
-      const float* from = maps.data + maps.offset(rect.rows.begin + y, rect.cols.begin);
-      for (Index next = 0; next < cols; next += kLanes) {
-        const Index x = std::max<Index>(std::min(next, cols - kLanes), 0);  // The last pixels may be seen twice.
-        const IntVec peaks = cols >= kLanes ? of_pixels<true>(maps, from + x * maps.pixel, kLanes, blocks, counted)
-                                            : of_pixels<false>(maps, from, cols, blocks, counted);
-        int* to = bits_.data() + y * cols + x;
-        store(to, larger(load<IntVec>(to), peaks));
+    const Index pixel = maps.pixel, stride = maps.block;
+    for_each_vector_of_pixels(maps, rect, [&](const float* from, Index first, auto count) SDC_LAMBDA {
+      IntVec v[kLanes] = {};
+      for (Index block = 0; block < blocks; ++block, from += stride) {
+        const IntVec mask = counted(block) & 0x7fffffff;
+        SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
+          if (i < count) v[i] = larger(v[i], load<IntVec>(from + i * pixel) & mask);
+        }
       }
-    }
+      const IntVec peaks = fold_lanes(v, [](IntVec a, IntVec b) SDC_LAMBDA { return larger(a, b); });
+      store(&bits_[first], larger(load<IntVec>(&bits_[first]), peaks));
+    });
   }
 
   void summarise() {
@@ -72,6 +104,16 @@ class Peaks {
     return found;
   }
 
+  // The peaks of a rectangle around these, row by row, and then `extra` more zeros.
+  std::vector<int> padded_to(Rect outer, Index extra) const {
+    std::vector<int> padded(outer.area() + extra);
+    for (Index y = rect.rows.begin; y < rect.rows.end; ++y) {
+      const Index at = (y - outer.rows.begin) * outer.cols.size() + rect.cols.begin - outer.cols.begin;
+      std::copy_n(row(y), rect.cols.size(), padded.begin() + at);
+    }
+    return padded;
+  }
+
   // The row and the column of some pixel that is not empty.
   std::pair<Index, Index> any_filled() const {
     const Index i = std::find_if(bits_.begin(), bits_.end(), [](int peak) { return peak; }) - bits_.begin();
@@ -80,33 +122,6 @@ class Peaks {
 
  private:
   static SDC_INLINE IntVec larger(IntVec a, IntVec b) { return a > b ? a : b; }
-
-  // Halves the number of vectors. Each pixel keeps half as many lanes, until it has one.
-  template <class Even, class Odd>
-  static SDC_INLINE void fold(IntVec* v, int pairs) {
-    SDC_UNROLL for (int i = 0; i < pairs; ++i) {
-      const Vec a = bits_as<Vec>(v[2 * i]), b = bits_as<Vec>(v[2 * i + 1]);
-      v[i] = larger(bits_as<IntVec>(shuffle<Even>(a, b)), bits_as<IntVec>(shuffle<Odd>(a, b)));
-    }
-  }
-
-  // The peaks of `count` pixels, one in each lane, and zero in the other lanes.
-  template <bool Full, class Counted>
-  static SDC_INLINE IntVec of_pixels(const Maps& maps, const float* from, Index count, Index blocks, Counted counted) {
-    IntVec v[kLanes] = {};
-    const Index pixel = maps.pixel;
-    for (Index block = 0; block < blocks; ++block, from += maps.block) {
-      const IntVec mask = counted(block) & 0x7fffffff;
-      SDC_UNROLL for (int i = 0; i < kLanes; ++i) {
-        if (Full || i < count) v[i] = larger(v[i], load<IntVec>(from + i * pixel) & mask);
-      }
-    }
-    fold<WithinQuads<0, 2, 4, 6>, WithinQuads<1, 3, 5, 7>>(v, kLanes / 2);
-    fold<WithinQuads<0, 2, 4, 6>, WithinQuads<1, 3, 5, 7>>(v, kLanes / 4);
-    if constexpr (kLanes >= 8) fold<AlternateQuads<0>, AlternateQuads<1>>(v, kLanes / 8);
-    if constexpr (kLanes >= 16) fold<AlternateQuads<0>, AlternateQuads<1>>(v, kLanes / 16);
-    return v[0];
-  }
 
   std::vector<int> bits_;  // With a vector of zeros at the end.
 };

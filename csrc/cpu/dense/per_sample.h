@@ -50,10 +50,6 @@ inline Problem inner_rings(const Problem& p, std::vector<int>& radii) {
   inner.radii = radii.data();
   inner.bias.data = inner.dbias.data = nullptr;
   inner.y.accumulate = inner.dx.accumulate = inner.dw.accumulate = true;
-  if (p.outer_ring() == 1) {  // Only the centre remains, so there is less to pack.
-    for (Axis* axis : {&inner.down, &inner.across}) axis->padding -= axis->halo() / 2, axis->kernel = 1;
-    for (View* view : {&inner.w, &inner.dw}) *view = view->shifted(p.taps() / 2 * view->pixel), view->width = 1;
-  }
   return inner;
 }
 

@@ -37,16 +37,16 @@ class WinogradPlan : public Plan {
   explicit WinogradPlan(const Layer& layer)
       : for_maps_(*winograd::transforms_for(layer.down.kernel, layer.across.kernel, false)),
         for_weight_(*winograd::transforms_for(layer.down.kernel, layer.across.kernel, true)),
-        inner_(layer.per == Per::kSample),
+        inner_(true),
         exact_(false) {}
 
   static bool takes(const Layer& layer) {
     const auto suits = [](const Axis& axis) {
       return axis.stride == 1 && (axis.kernel == 1 || axis.padding % axis.dilation == 0);
     };
-    // Per-sample radii add a second pass to the result, which a narrower dtype would round twice.
+    // The inner pass adds to the result, which a narrower dtype would round twice.
     return winograd::transforms_for(layer.down.kernel, layer.across.kernel, false) && suits(layer.down) &&
-           suits(layer.across) && (layer.per != Per::kSample || layer.dtype == Dtype::kFloat32);
+           suits(layer.across) && (!has_inner_pass(layer) || layer.dtype == Dtype::kFloat32);
   }
 
   void forward(const Problem& p) const override {
@@ -72,13 +72,15 @@ class WinogradPlan : public Plan {
     if (!p.dw.data) return;
     if (screen.refuses_weight_gradient()) return exact_.weight_gradient(p);
     std::vector<int> radii;
-    if (p.per == Per::kSample) inner_.weight_gradient(per_sample::inner_rings(p, radii));
+    if (has_inner_pass(p)) inner_.weight_gradient(per_sample::inner_rings(p, radii));
   }
 
  private:
+  static bool has_inner_pass(const Layer& l) { return l.per == Per::kSample && !winograd::has_short_filters(l); }
+
   void finish(const Problem& p, bool transposed, const winograd::Screen& screen) const {
     std::vector<int> radii;
-    if (p.per == Per::kSample) inner_.convolve(per_sample::inner_rings(p, radii), transposed);
+    if (has_inner_pass(p)) inner_.convolve(per_sample::inner_rings(p, radii), transposed);
     for (Index begin = 0, end; begin < p.batch; begin = end + 1) {
       for (end = begin; end < p.batch && screen.refuses(end);) ++end;
       if (end > begin) exact_.convolve(p.samples({begin, end}), transposed);

@@ -147,8 +147,8 @@ class Screen {
   std::vector<Notes> notes_;
 };
 
-// For each result in a rectangle of one image, the innermost ring in which its window holds anything. A filter of a
-// smaller radius reads only zeros there, so its result is the bias.
+// The results in a rectangle of one image whose centre is empty, each with the innermost ring in which its window holds
+// anything. A filter of a smaller radius reads only zeros there, so its result is the bias.
 class EmptyWindows {
  public:
   // Whether any result can have an empty centre.
@@ -162,61 +162,78 @@ class EmptyWindows {
 
   EmptyWindows() = default;
 
-  // `reaches(y, x, ring)` says whether a filled source pixel has a live tap in that ring, or is null if all have.
+  // `results` is the part of `tiled`, some whole tiles, that exists. `reaches(y, x, ring)` says whether a filled source
+  // pixel has a live tap in that ring, or is null if all have.
   template <class Reaches>
-  EmptyWindows(const Dense& d, const Tiling& tiling, const Peaks& peaks, Rect results, const Reaches* reaches)
-      : results_(results), stride_(tiling.sources(results).cols.size()) {
-    const Rect sources = tiling.sources(results), inside = sources & peaks.rect;
-    std::vector<int> padded(sources.area() + kLanes + stride_);
-    for (Index y = inside.rows.begin; y < inside.rows.end && !inside.cols.empty(); ++y) {
-      std::copy_n(peaks.row(y) + (inside.cols.begin - peaks.rect.cols.begin), inside.cols.size(),
-                  &padded[(y - sources.rows.begin) * stride_ + inside.cols.begin - sources.cols.begin]);
-    }
-    const Index height = tiling.down.kernel, width = tiling.across.kernel;
+  EmptyWindows(const Dense& d, const Tiling& tiling, const Peaks& peaks, Rect tiled, Rect results,
+               const Reaches* reaches) {
+    const Rect sources = tiling.sources(tiled);
+    const Index stride = sources.cols.size(), width = tiling.across.kernel;
     const int none = d.p.outer_ring() + 1;
-    rings_.resize(round_up(results.rows.size() * stride_, kLanes));
-    for (Index i = 0; i < static_cast<Index>(rings_.size()); i += kLanes) {
-      IntVec nearest = IntVec{} + none;
-      for (Index row = 0; row < height; ++row) {
-        for (Index col = 0; col < width; ++col) {
-          const IntVec ring = IntVec{} + d.taps.ring(row * width + col);
-          nearest = (load<IntVec>(&padded[i + row * stride_ + col]) != 0) & (ring < nearest) ? ring : nearest;
-        }
+    const std::vector<int> padded = peaks.padded_to(sources, stride + kLanes);
+    const std::vector<int> rings = innermost_rings(d, padded, stride, tiled.rows.size());
+    const auto reached = [&](Index y, Index x) {
+      for (Index tap = 0; tap < d.p.taps(); ++tap) {
+        const Index row = y + tap / width, col = x + tap % width;
+        if (padded[row * stride + col] &&
+            (*reaches)(sources.rows.begin + row, sources.cols.begin + col, d.taps.ring(tap)))
+          return true;
       }
-      store(&rings_[i], nearest);
-    }
-    for (Index y = 0; reaches && y < results.rows.size(); ++y) {
-      for (Index x = 0; x < results.cols.size(); ++x) {
-        int& nearest = rings_[y * stride_ + x];
-        if (nearest == 0 || nearest == none) continue;
-        bool reached = false;
-        for (Index row = 0; row < height && !reached; ++row) {
-          for (Index col = 0; col < width && !reached; ++col) {
-            reached =
-                padded[(y + row) * stride_ + x + col] &&
-                (*reaches)(sources.rows.begin + y + row, sources.cols.begin + x + col, d.taps.ring(row * width + col));
-          }
-        }
-        if (!reached) nearest = none;
+      return false;
+    };
+    const auto for_each_result = [&](Index top, Index left, auto f) SDC_LAMBDA {
+      for (Index y = top; y < top + tiling.down.size; ++y) {
+        for (Index x = left; x < left + tiling.across.size; ++x) f(y, x, rings[y * stride + x]);
+      }
+    };
+    pixels_.reserve(tiled.area() / 4);
+    for (Index top = 0; top < tiled.rows.size(); top += tiling.down.size) {
+      for (Index left = 0; left < tiled.cols.size(); left += tiling.across.size) {
+        Index sum = 0;
+        for_each_result(top, left, [&](Index, Index, int ring) SDC_LAMBDA { sum += ring; });
+        // A tile of nothing but zeros is exact already.
+        if (sum == 0 || sum == none * tiling.down.size * tiling.across.size) continue;
+        for_each_result(top, left, [&](Index y, Index x, int ring) SDC_LAMBDA {
+          const Index row = tiled.rows.begin + y, col = tiled.cols.begin + x;
+          if (ring == 0 || !results.rows.has(row) || !results.cols.has(col)) return;
+          pixels_.push_back({int(row), int(col), reaches && ring < none && !reached(y, x) ? none : ring});
+        });
       }
     }
   }
 
   // Puts the bias in one block's results with an empty window.
   void clear(const Maps& maps, IntVec radii, Vec bias) const {
-    for (Index y = 0; y < results_.rows.size(); ++y) {
-      float* at = maps.at(results_.rows.begin + y, results_.cols.begin);
-      const int* ring = &rings_[y * stride_];
-      for (Index x = results_.cols.size(), pixel = maps.pixel; x > 0; --x, at += pixel, ++ring) {
-        if (*ring) store(at, radii >= *ring ? load(at) : bias);
-      }
+    const Maps to = maps;  // A local copy cannot alias the stores.
+    for (const Pixel pixel : pixels_) {
+      float* at = to.at(pixel.row, pixel.col);
+      store(at, radii >= pixel.ring ? load(at) : bias);
     }
   }
 
  private:
-  Rect results_{};
-  Index stride_ = 0;
-  std::vector<int> rings_;
+  struct Pixel {
+    int row, col, ring;
+  };
+
+  // For some rows of results, laid out as their padded peaks are. An empty window gets one more than the outer ring.
+  static std::vector<int> innermost_rings(const Dense& d, const std::vector<int>& peaks, Index stride, Index rows) {
+    std::vector<int> rings(round_up(rows * stride, kLanes), d.p.outer_ring() + 1);
+    for (int ring = d.p.outer_ring(); ring >= 0; --ring) {
+      const Span down = d.p.down.window(ring), across = d.p.across.window(ring);
+      for (Index i = 0; i < static_cast<Index>(rings.size()); i += kLanes) {
+        IntVec filled{};
+        for (Index row = down.begin; row < down.end; ++row) {
+          for (Index col = across.begin; col < across.end; ++col)
+            filled |= load<IntVec>(&peaks[i + row * stride + col]);
+        }
+        store(&rings[i], filled != 0 ? IntVec{} + ring : load<IntVec>(&rings[i]));
+      }
+    }
+    return rings;
+  }
+
+  std::vector<Pixel> pixels_;
 };
 
 }  // namespace sdc::winograd

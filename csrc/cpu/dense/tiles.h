@@ -68,6 +68,12 @@ struct Tiling {
 class TileRows {
  public:
   TileRows(const Tiling& tiling, const Region& region) : tiling(tiling), region(region), rows_(region.size()) {
+    if (tiling.down.after == 0 && tiling.across.after == 0) {  // Every tile needs every point.
+      for (int tile = 0; tile < size(); ++tile)
+        rows_[tile] = {{{tile, tile, tile}, {tile, tile, tile}, {tile, tile, tile}}};
+      for (auto& counts : counts_) std::fill_n(counts, 3, size());
+      return;
+    }
     for (int a = 0; a < 3; ++a) {
       for (int b = 0; b < 3; ++b) {
         const Rect needed{tiling.down.needing(a, region.rect.rows), tiling.across.needing(b, region.rect.cols)};
@@ -162,7 +168,10 @@ class TransformsOf : public Transforms {
         for (Index lane = 0; lane < blocks * kLanes; lane += kLanes, corner += to.block) {
           const Vec offset = load(bias + lane);
           transform<typename Down::GatherResults, typename Across::GatherResults>(
-              [&](int row, int col) SDC_LAMBDA { return load(places.at(row, col) + lane); },
+              [&](int row, int col) SDC_LAMBDA {
+                __builtin_prefetch(places.at(row, col) + lane + kPanel);  // The next tile's.
+                return load(places.at(row, col) + lane);
+              },
               [&](int row, int col, Vec v) SDC_LAMBDA {
                 if (inside(row, col)) store(corner + row * to.row + col * to.pixel, v + offset);
               });

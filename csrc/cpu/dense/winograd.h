@@ -5,10 +5,11 @@
 // outermost taps alone, so narrower filters skip them: for 3x3, 20 of the 36. Both gradients start from the same
 // transform of the output gradient, and share it if the layer is narrow enough.
 //
-// With per-sample radii, this computes the filters that a sample keeps whole and gives the others their bias. What
-// the screen refuses is left unfinished.
+// With per-sample radii, this computes the filters that a sample keeps whole, and those of centres.h. The others get
+// their bias. What the screen refuses is left unfinished.
 #pragma once
 
+#include "centres.h"
 #include "screen.h"
 
 namespace sdc::winograd {
@@ -17,6 +18,7 @@ constexpr Index kSourceFloats = 48 << 10;  // A region's transformed source: und
 constexpr Index kLeastTiles = 48;          // Fewer would not repay fetching each panel from the L3 cache.
 constexpr Index kSharedFloats = 3 << 20;   // Larger transformed weights would come from memory each time,
 constexpr Index kPrivateFloats = 5 << 19;  // so they are made afresh for regions of this size.
+constexpr Index kShortRun = 48;            // Of a sum whose rounding the transform amplifies much.
 constexpr Index kGradientTiles = 64;       // Repays reading and writing each sum of the weight gradient.
 constexpr Index kGradientSide = 128;       // Repays transforming both operands for each block of it.
 
@@ -29,19 +31,20 @@ class Pass {
         tiling_{{p.down, transforms.down, transposed}, {p.across, transforms.across, transposed}},
         points_(tiling_.points()),
         d_(p, transposed, [&](int radius) { return products(radius); }),
+        centres_(p),
         // Eight points along each axis amplify the rounding of a sum most, so those sums are added in shorter runs.
-        run_(tiling_.down.points == 8 && points_ > 8 ? 32 : kDepth) {}
+        run_(points_ == 8 * 8 ? ceil_div(d_.depth, ceil_div(d_.depth, kShortRun)) : kDepth) {}
 
   // Writes the output or the input gradient.
   void convolve() const {
     const Index tile_floats = points_ * d_.depth, threads = d_.p.threads;
     Grid grid = tiling_.grid(d_.p.batch, std::max(kLeastTiles, kSourceFloats / tile_floats));
-    const bool share = grid.count() > 2 * threads && weights_fit();
+    const bool share = grid.count() > 3 * threads && weights_fit();
     if (!share) grid = tiling_.grid(d_.p.batch, std::max(kLeastTiles, kPrivateFloats / tile_floats));
     const SharedPanels weights = pack_weights(share);
     for_each_task(d_, grid, share ? 0 : 1, [&](Index group, const Region& region, const Region& next, Span panels) {
       if (refused(region)) return;
-      const Source source(*this, group, region, {0, d_.live_depth(group, 0)});
+      const Source source(*this, group, region, live_lanes(group));
       if (refused(region)) return;
       write_results(source, panels, weights,
                     [&](Lookahead& ahead) { expect_source(ahead, group, next, source.lanes); });
@@ -50,39 +53,15 @@ class Pass {
 
   // Writes the weight gradient, and the input gradient if asked.
   void gradients(bool with_input) const {
-    Grid grid = tiling_.grid(d_.p.batch, std::min(kGradientTiles, run_));
+    Grid grid = tiling_.grid(d_.p.batch, kGradientTiles);
     const bool together = with_input && std::max(d_.depth, d_.width) <= kGradientSide &&
                           grid.count() >= 2 * d_.p.threads && weights_fit();
     if (with_input && !together) convolve();
     if (together) grid.balance(d_.p.threads);
-    const std::uint64_t reaching = taps_that_reach(d_.p);
     const SharedPanels weights = pack_weights(together);
     for_each_gradient_block(
-        d_, grid, kGradientSide, together, [&](const GradientBlock& block, Span regions, float* to) {
-          std::fill_n(to, block.panels.size() * d_.p.taps() * block.tap_stride(), 0.0f);
-          // With one region, each panel is finished at once and its sums need no place of their own.
-          const Index panel_stride = regions.size() > 1 ? points_ * block.tap_stride() : 0;
-          const Scratch sums({panel_stride ? block.panels.size() : 1, points_, block.tap_stride()});
-          for (Index r = regions.begin; r < regions.end; ++r) {
-            if (together ? refused(grid[r]) : screen_.refuses_weight_gradient()) continue;
-            const Source dy(*this, block.group, grid[r], block.steps & Span{0, d_.live_depth(block.group, 0)});
-            const Region next = r + 1 < regions.end ? grid[r + 1] : Region{};
-            const Channels first_panel = d_.channels(block.group).part(d_.panel_columns(block.panels.begin));
-            if (together && !refused(grid[r])) {
-              write_results(dy, block.panels, weights,
-                            [&](Lookahead& ahead) { expect_tiles(ahead, d_.p.x, grid[r], first_panel); });
-            }
-            if (screen_.refuses_weight_gradient()) continue;
-            add_to_sums(dy, block, sums, panel_stride, r == regions.begin, r + 1 == regions.end ? to : nullptr,
-                        [&](Lookahead& ahead) {
-                          expect_source(ahead, block.group, next, dy.lanes);
-                          if (!together) expect_tiles(ahead, d_.p.x, next, first_panel);
-                        });
-          }
-          for (Index i = 0; i < block.panels.size() * d_.p.taps(); ++i) {
-            if (!(reaching >> i % d_.p.taps() & 1)) std::fill_n(to + i * block.tap_stride(), block.tap_stride(), 0.0f);
-          }
-        });
+        d_, grid, kGradientSide, together,
+        [&](const GradientBlock& block, Span regions, float* to) { sum_block(block, grid, regions, weights, to); });
     screen_.finish();
   }
 
@@ -94,7 +73,9 @@ class Pass {
     const TileRows tiles;
     const Index row_stride, point_stride;
     const Scratch data;
-    std::vector<Peaks> peaks;  // For each image.
+    // For each image.
+    std::vector<Peaks> peaks;
+    std::vector<ShortFilters> short_filters;
 
     Transformed transformed() const { return {data, point_stride, row_stride}; }
 
@@ -105,9 +86,18 @@ class Pass {
           row_stride(spread(lanes.size())),
           point_stride(spread(tiles.size() * row_stride)),
           data({pass.points_, point_stride}) {
-      peaks.reserve(region.images.size());
+      peaks.reserve(region.images.size()), short_filters.reserve(region.images.size());
       for (Index image = region.images.begin; image < region.images.end; ++image) pass.transform_source(*this, image);
     }
+  };
+
+  // Where a region's share of a block of the weight gradient goes.
+  struct Sums {
+    float* at_points;  // As [panel][point][filter][kPanel].
+    Index panel_stride;
+    bool first;         // They hold nothing yet.
+    float* of_centres;  // As [panel][filter][kPanel].
+    float* kernels;     // For the last region, where the sums are transformed to.
   };
 
   // The multiplications for one result of one connection.
@@ -127,6 +117,9 @@ class Pass {
       }
     }
   }
+
+  // The source channels that any tap reads, in whole blocks so that they can be used in place.
+  Span live_lanes(Index group) const { return {0, std::min(round_up(d_.live_depth(group, 0), kLanes), d_.depth)}; }
 
   bool refused(const Region& region) const {
     for (Index image = region.images.begin; image < region.images.end; ++image) {
@@ -185,11 +178,14 @@ class Pass {
     const Index piece = sheet.interleaved() || as_it_lies ? round_up(source.lanes.size(), kLanes) : kPanel;
     const Scratch staged({!as_it_lies, rect.area(), spread(piece)});
     Peaks& peaks = source.peaks.emplace_back(rect);
+    ShortFilters& short_filters = source.short_filters.emplace_back(
+        d_, tiling_, centres_, group, sample, d_.transposed ? source.lanes : Span{0, d_.width}, rect);
     for (Index lane = source.lanes.begin; lane < source.lanes.end; lane += piece) {
       const Span part = source.lanes & Span{lane, lane + piece};
       const Channels channels = d_.sources(group).part(part);
       const Maps maps = as_it_lies ? in_place(sheet, 0, channels) : Maps::by_pixel(staged, rect, spread(piece));
       if (!as_it_lies) load_maps(sheet, 0, channels, maps);
+      d_.transposed ? short_filters.take_gradient(maps, part) : short_filters.multiply(maps, part);
       if (drops) d_.drop_filters(group, sample, d_.p.outer_ring(), part, maps);
       peaks.add(maps, channels.blocks(), [&](Index block) SDC_LAMBDA {
         const IntVec counted = lanes_within(channels.count, block);
@@ -208,8 +204,8 @@ class Pass {
     }
   }
 
-  EmptyWindows find_empty_windows(Index group, Index image, const Peaks& peaks, Rect results) const {
-    // A tile of nothing but zeros is exact already.
+  EmptyWindows find_empty_windows(Index group, Index image, const Peaks& peaks, Rect tiled) const {
+    const Rect results = tiled & tiling_.sheet(d_.result, image).bounds();
     if (peaks.all_empty() || !EmptyWindows::possible(tiling_, peaks, results)) return {};
     const View dy = tiling_.sheet(d_.source, image);
     const Order& order = d_.order(group);
@@ -223,7 +219,7 @@ class Pass {
       return false;
     };
     const bool radii_differ = d_.transposed && !d_.p.whole && d_.p.per == Per::kFilter;
-    return EmptyWindows(d_, tiling_, peaks, results, radii_differ ? &reaches : nullptr);
+    return EmptyWindows(d_, tiling_, peaks, tiled, results, radii_differ ? &reaches : nullptr);
   }
 
   // Writes one panel's sums for each point. Weights that are not shared are transformed here, a few steps at a time.
@@ -261,7 +257,7 @@ class Pass {
     const Rect rect = tiling_.results(tiles);
     const Channels channels = d_.results(group).part({panels.begin * kPanel, panels.end * kPanel});
     const bool drops = !d_.transposed && d_.p.per == Per::kSample;
-    const bool as_it_lies = usable_in_place(d_.result, channels) && !drops;
+    const bool as_it_lies = usable_in_place(d_.result, channels);
     // Channels-last maps are written once all the channels of a pixel are there.
     const Index held = d_.result.interleaved() ? panels.size() : 1, pixel = spread(held * kPanel);
     const Index image_stride = held > 1 ? rect.area() * pixel : 0, sum_stride = spread(source.tiles.size() * kPanel);
@@ -272,8 +268,7 @@ class Pass {
     std::vector<EmptyWindows> windows;
     windows.reserve(images.size());
     for (Index image = images.begin; image < images.end; ++image) {
-      const Rect results = rect & tiling_.sheet(d_.result, image).bounds();
-      windows.push_back(find_empty_windows(group, image, source.peaks[image - images.begin], results));
+      windows.push_back(find_empty_windows(group, image, source.peaks[image - images.begin], rect));
     }
     Lookahead ahead;
     for (Index i = 0; i < panels.size(); ++i) {
@@ -292,24 +287,64 @@ class Pass {
             as_it_lies ? in_place(sheet, 0, channels)
                        : Maps::by_pixel(staged + (image - images.begin) * image_stride, rect & sheet.bounds(), pixel);
         const Maps maps = all.shifted(as_it_lies || held > 1 ? i * kPanel : 0);
+        const Rect results = rect & sheet.bounds();
+        const ShortFilters& short_filters = source.short_filters[image - images.begin];
         transforms_.gather(source.tiles, image, panel.blocks(), sums, bias, maps);
         for (Index lane = 0; lane < panel.count; lane += kLanes) {
           const IntVec radii =
               d_.transposed ? IntVec{} + int(d_.p.outer_ring()) : d_.order(group).radii(slots.begin + lane);
           windows[image - images.begin].clear(maps.shifted(lane), radii, load(bias + lane));
+          if (d_.transposed) short_filters.add_to_input_gradient(maps.shifted(lane), slots.begin + lane, results);
         }
-        if (drops) d_.drop_filters(group, tiling_.sample(image), d_.p.outer_ring(), slots, maps, bias);
+        if (drops) {
+          d_.drop_filters(group, tiling_.sample(image), d_.p.outer_ring(), slots, maps.within(results), bias);
+          short_filters.add_to_output(maps, slots, results);
+        }
         if (!as_it_lies && (i + 1) % held == 0) store_maps(sheet, 0, held > 1 ? channels : panel, all);
       }
     }
   }
 
-  // Adds a region to a block of the weight gradient, whose sums are [panel][point][filter][kPanel]. For each point,
-  // sorted filters are the rows of the product, input channels its columns, and tiles are summed over. After the
-  // last region the sums are transformed into `kernels`.
+  // Sums a block of the weight gradient over some regions. Given `weights`, it also writes their input gradient.
+  void sum_block(const GradientBlock& block, const Grid& grid, Span regions, const SharedPanels& weights,
+                 float* kernels) const {
+    const Index group = block.group, taps = d_.p.taps(), stride = block.tap_stride(), panels = block.panels.size();
+    // With one region, each panel is finished at once and its sums need no place of their own.
+    const Index panel_stride = regions.size() > 1 ? points_ * stride : 0;
+    const Index centre_floats = has_short_filters(d_.p) ? panels * stride : 0;
+    const Scratch at_points({panel_stride ? panels : 1, points_, stride}), of_centres({centre_floats});
+    std::fill_n(kernels, panels * taps * stride, 0.0f), std::fill_n(+of_centres, centre_floats, 0.0f);
+    const Channels first_panel = d_.channels(group).part(d_.panel_columns(block.panels.begin));
+    for (Index r = regions.begin; r < regions.end; ++r) {
+      const bool last = r + 1 == regions.end;
+      const Region region = grid[r], next = last ? Region{} : grid[r + 1];
+      if (weights ? refused(region) : screen_.refuses_weight_gradient()) continue;
+      const Source dy(*this, group, region, block.steps & live_lanes(group));
+      if (weights && !refused(region)) {
+        write_results(dy, block.panels, weights,
+                      [&](Lookahead& ahead) { expect_tiles(ahead, d_.p.x, region, first_panel); });
+      }
+      if (screen_.refuses_weight_gradient()) continue;
+      const Sums sums{at_points, panel_stride, r == regions.begin, of_centres, last ? kernels : nullptr};
+      add_to_sums(dy, block, sums, [&](Lookahead& ahead) {
+        expect_source(ahead, group, next, dy.lanes);
+        if (!weights) expect_tiles(ahead, d_.p.x, next, first_panel);
+      });
+    }
+    const std::uint64_t reaching = taps_that_reach(d_.p);
+    for (Index i = 0; i < panels * taps; ++i) {
+      float* tap = kernels + i * stride;
+      if (!(reaching >> i % taps & 1)) std::fill_n(tap, stride, 0.0f);
+      for (Index at = 0; centre_floats && i % taps == taps / 2 && at < stride; at += kLanes) {
+        store(tap + at, load(tap + at) + load(of_centres + i / taps * stride + at));
+      }
+    }
+  }
+
+  // Adds a region to a block of the weight gradient. For each point, sorted filters are the rows of the product, input
+  // channels its columns, and tiles are summed over.
   template <class Expect>
-  void add_to_sums(const Source& dy, const GradientBlock& block, float* sums, Index panel_stride, bool first,
-                   float* kernels, Expect expect) const {
+  void add_to_sums(const Source& dy, const GradientBlock& block, const Sums& into, Expect expect) const {
     if (dy.lanes.empty()) return;
     const Index group = dy.group, stride = block.tap_stride(), taps = d_.p.taps();
     const auto [images, tiles] = dy.tiles.region;
@@ -322,7 +357,8 @@ class Pass {
       peaks.emplace_back(rect & tiling_.sheet(d_.p.x, image).bounds());
     }
     Lookahead ahead;
-    for (Index i = 0; i < block.panels.size(); ++i, sums += panel_stride) {
+    for (Index i = 0; i < block.panels.size(); ++i) {
+      float* sums = into.at_points + i * into.panel_stride;
       const Channels channels = d_.channels(group).part(d_.panel_columns(block.panels.begin + i));
       for (Index image = images.begin; image < images.end; ++image) {
         const View sheet = tiling_.sheet(d_.p.x, image);
@@ -332,6 +368,10 @@ class Pass {
         if (!as_it_lies) load_maps(sheet, 0, channels, maps);
         peaks[image - images.begin].add(maps, channels.blocks(),
                                         [&](Index b) SDC_LAMBDA { return lanes_within(channels.count, b); });
+        for (Index lane = 0; lane < channels.count; lane += kLanes) {
+          dy.short_filters[image - images.begin].add_to_weight_gradient(
+              maps.shifted(lane), rect & sheet.bounds(), into.of_centres + i * stride + lane, dy.lanes.begin);
+        }
         transforms_.evaluate(dy.tiles, image, channels.blocks(), maps, {x, x_stride, kPanel});
       }
       ahead.clear();
@@ -345,13 +385,13 @@ class Pass {
       for_each_point(dy.tiles, [&](Index point, int ring, Index count) {
         const Index rows = count ? (dy.lanes & Span{0, d_.live_depth(group, ring)}).size() : 0;
         float* to = sums + point * stride;
-        if (first) std::fill(to + rows * kPanel, to + dy.lanes.size() * kPanel, 0.0f);
+        if (into.first) std::fill(to + rows * kPanel, to + dy.lanes.size() * kPanel, 0.0f);
         const Run run{point * dy.point_stride, point * x_stride, count};
-        if (rows) multiply<true>({dy.data, dy.row_stride, x, to, &run, 1, !first, &ahead}, rows, channels.count);
+        if (rows) multiply<true>({dy.data, dy.row_stride, x, to, &run, 1, !into.first, &ahead}, rows, channels.count);
       });
-      if (!kernels) continue;
+      if (!into.kernels) continue;
       transforms_.gather_kernels(dy.lanes.size(), channels.blocks(), sums, stride,
-                                 kernels + ((i + 1) * taps - 1) * stride, -stride);
+                                 into.kernels + ((i + 1) * taps - 1) * stride, -stride);
     }
     for (Index image = images.begin; image < images.end; ++image) {
       peaks[image - images.begin].summarise();
@@ -364,6 +404,7 @@ class Pass {
   const Tiling tiling_;
   const Index points_;
   const Dense d_;
+  const CentreTaps centres_;
   const Index run_;
 };
 

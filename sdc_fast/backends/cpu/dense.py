@@ -34,9 +34,13 @@ def counts(problem: Problem, work: Work) -> Counts:
 def _suits_winograd(p: Problem) -> bool:
     """Mirrors `WinogradPlan::takes`."""
     aligned = all(k == 1 or pad % d == 0 for k, pad, d in zip(p.kernel_size, p.padding, p.dilation, strict=True))
-    return (
-        p.kernel_size in _TILES and p.stride == (1, 1) and aligned and (p.per != "sample" or p.dtype == torch.float32)
-    )
+    rounds_once = not _has_inner_pass(p) or p.dtype == torch.float32
+    return p.kernel_size in _TILES and p.stride == (1, 1) and aligned and rounds_once
+
+
+def _has_inner_pass(p: Problem) -> bool:
+    """Say whether a direct sum follows Winograd's, for the filters that a sample cuts short."""
+    return p.per == "sample" and p.outer_ring > 1
 
 
 def _shared(p: Problem, w: Work) -> dict[str, float]:
@@ -107,6 +111,8 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
         "sheet block": sheets * (w.channel_vectors + w.filter_vectors),
         "gather": elements * (apart > 0),
         "line": elements * apart,
-        "short filter": p.batch * w.weights * (p.per == "sample"),
-        "short filter call": p.batch * p.groups * (p.per == "sample"),
+        "short filter": w.reads * w.channel_vectors * w.filters * (p.per == "sample"),
+        "inner weight": p.batch * w.weights * _has_inner_pass(p),
+        "inner move": w.moves * _has_inner_pass(p),
+        "inner call": p.batch * p.groups * _has_inner_pass(p),
     }

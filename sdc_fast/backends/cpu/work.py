@@ -48,7 +48,7 @@ def measure(problem: Problem, lanes: int) -> Work:
     return Work(
         images * math.prod(p.in_size),
         images * math.prod(p.out_size),
-        images * _reads(p, 0) * _reads(p, 1),
+        images * reads(p, 0) * reads(p, 1),
         p.group_channels,
         p.group_filters,
         ceil_div(p.group_channels, lanes),
@@ -59,7 +59,8 @@ def measure(problem: Problem, lanes: int) -> Work:
     )
 
 
-def _reads(p: Problem, axis: int) -> int:
+def reads(p: Problem, axis: int) -> int:
+    """Count the pairs of an output and a tap along an axis that do not fall on padding."""
     size, stride, total = p.in_size[axis], p.stride[axis], 0
     for tap in range(p.kernel_size[axis]):
         first = tap * p.dilation[axis] - p.padding[axis]

@@ -57,10 +57,10 @@ class _Program:
         return algorithm, layer
 
     def forward(self, plan, *arguments):
-        self._run("forward", *plan, arguments)
+        return self._run("forward", *plan, arguments)
 
     def backward(self, plan, *arguments):
-        self._run("backward", *plan, arguments)
+        return self._run("backward", *plan, arguments)
 
     def _run(self, direction, algorithm, layer, arguments):
         fields = [field for item in arguments for field in (item if isinstance(item, tuple) else (item,))]
@@ -74,8 +74,10 @@ class _Program:
         for _, address, size in buffers:
             ctypes.memmove(address, reply, size)
             reply = reply[size:]
-        self.steps.append(struct.unpack("q", reply)[0])
+        steps, overflowed = struct.unpack("2q", reply)
+        self.steps.append(steps)
         self.extents.clear()
+        return bool(overflowed)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ DEPTHWISE = Case(channels=35, filters=35, groups=35, size=(9, 21), scale=True)
 CASES = [
     DENSE,
     DENSE.but(channels=32, filters=48, radius=1, **LAST),  # Used in place.
-    DENSE.but(channels=48, filters=40, radius=0.9, **LAST),  # Sorted, number by number.
+    DENSE.but(channels=48, filters=40, radius=0.9, **LAST),  # Sorted, by shuffles.
     DENSE.but(kernel=5, padding=(0, 6), gradient_layout="expanded"),
     DENSE.but(kernel=(2, 4), stride=(3, 2), dilation=(2, 3), layout="strided"),
     DENSE.but(channels=38, filters=18, groups=2, per="connection"),
@@ -23,6 +23,13 @@ CASES = [
     DENSE.but(batch=1, channels=5, filters=300, size=3),
     DENSE.but(batch=5, channels=2, filters=3, size=(40, 70)),  # Many regions, and split sums.
     DENSE.but(radius=-1),
+    DENSE.but(channels=5, kernel=7, padding=(3, 8)),
+    DENSE.but(size=(1, 50), kernel=(1, 3), padding=(0, 1), per="sample", dtype=torch.bfloat16),
+    DENSE.but(kernel=(5, 1), padding=(2, 1), **LAST),
+    DENSE.but(dilation=(2, 5), padding=(4, 5)),  # Sheets of several sizes.
+    DENSE.but(channels=4, filters=5, size=(3, 900), dilation=(2, 400), padding=(2, 399)),  # Taps in separate stretches.
+    DENSE.but(batch=20, channels=16, filters=16, size=(15, 16), per="sample"),  # Both gradients in one task.
+    DENSE.but(batch=1, channels=140, filters=140, size=5, radius=0.5, **LAST),  # Blocks of the weight gradient.
     DEPTHWISE,
     DEPTHWISE.but(**LAST),
     DEPTHWISE.but(stride=2, size=(10, 28), kernel=5, padding=2, **LAST),

@@ -3,7 +3,8 @@
 //
 // Arguments: the algorithm, and "forward" or "backward".
 // In: the layer; the call; the number of buffers; and for each, the field that points to it, its size and its bytes.
-// Out: the buffers, and the number of basic blocks that ran if built with -fsanitize-coverage=trace-pc.
+// Out: the buffers; the number of basic blocks that ran, if built with -fsanitize-coverage=trace-pc; and whether
+// anything overflowed.
 #include <cstdio>
 
 #include "call.h"
@@ -34,10 +35,10 @@ static void serve(const sdc::BoundPlan& plan) {
     fields[field_and_size[0]] = reinterpret_cast<Index>(buffer.data());
   }
   blocks_run = 0;
-  plan.run(sdc::load<Call>(fields));
-  const Index steps = blocks_run;
+  const bool overflowed = plan.run(sdc::load<Call>(fields));
+  const Index outcome[] = {blocks_run, overflowed};
   for (const auto& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
-  std::fwrite(&steps, sizeof steps, 1, stdout);
+  std::fwrite(outcome, sizeof outcome, 1, stdout);
 }
 
 int main(int, char** arguments) {

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from sdc_fast.backends.cpu import launch
-from tests import harness
+from tests import extremes, harness
 from tests.backends.cpu import builds
-from tests.backends.cpu.cases import CASES, DENSE, DEPTHWISE
+from tests.backends.cpu.cases import CASES, DENSE, DEPTHWISE, LAST
 
 # A processor that runs one of these runs those before it.
 SETS = ("portable", "avx2", "avx512")
@@ -17,6 +17,13 @@ SETS = ("portable", "avx2", "avx512")
 
 def check_all(cases):
     return {name for case in cases for name in harness.check_variants("cpu", case)}
+
+
+def check_extremes():
+    """Reach the guard's paths."""
+    for case in (DENSE, DENSE.but(dilation=2, padding=4, **LAST)):
+        for data in (("patch", 0.0, "x"), ("elements", 0.0, "dy"), ("stripe", -9999.0, "x"), ("pixel", 1e9, "dy")):
+            extremes.check("cpu", case, *data, "winograd")
 
 
 def random_cases(count):
@@ -32,13 +39,15 @@ def test_each_installed_instruction_set_is_right(name, threads):
     extension = importlib.import_module(f"sdc_fast.backends.cpu._{name}")
     # However small the case, it is divided for this many threads.
     with builds.replacing(extension, thread_counter=lambda problem: lambda: threads):
-        assert check_all(CASES + random_cases(40)) >= {"direct", "winograd", "depthwise"}
+        assert check_all(CASES + random_cases(40)) >= {"direct", "direct-by-sample", "winograd", "depthwise"}
+        check_extremes()
 
 
 def test_sanitizers_find_nothing_and_work_falls_with_the_radius(tmp_path):
     """One test, because the two share a build that takes a while. Work is counted in basic blocks."""
     with builds.running(builds.build("sanitized", tmp_path)) as steps:
         check_all(CASES)
+        check_extremes()
 
         def work(case, variant):
             steps.clear()
@@ -65,3 +74,4 @@ def test_other_builds_are_right(name, tmp_path):
         pytest.skip("this processor lacks avx2")
     with builds.running(builds.build(name, tmp_path)):
         check_all(CASES + random_cases(200))
+        check_extremes()

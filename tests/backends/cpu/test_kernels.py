@@ -11,11 +11,11 @@ from tests import harness
 from tests.harness import Case
 
 
-@pytest.mark.parametrize("kernel", [3, 5])
+@pytest.mark.parametrize("kernel", [3, 5, 7])
 @pytest.mark.parametrize("mean", [0.0, 1000.0])
 @pytest.mark.parametrize(
     "case",
-    [Case(batch=1, channels=2048, filters=16, size=6), Case(batch=64, channels=2, filters=8, size=96)],
+    [Case(batch=1, channels=2048, filters=16, size=6), Case(batch=32, channels=2, filters=8, size=96)],
     ids=["many channels", "many pixels"],
 )
 def test_long_sums_and_large_means_stay_within_tolerance(case, mean, kernel):
