@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from benchmarks.run.session import Session
 
 # The GPU run stays under ten minutes: no case starts after this, and the report takes a few seconds more.
-GPU_MINUTES = 8.75
+GPU_MINUTES = 9
 # The most that compiling, and then the tests, may take of the time that is left when they start.
 COMPILE_SHARE, TEST_SHARE = 0.3, 0.45
 # With no limit on the run, a compiler that hangs still has one.
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--minutes", type=options.positive, help=f"start no case after this long (gpu: {GPU_MINUTES})")
     chosen = parser.parse_args(arguments)
     path = options.output_path(chosen.output, chosen.size, chosen.tiny)
-    if path.suffix != ".json":
+    if path.suffix == ".md" or path.is_dir():  # The report takes the same name, with .md.
         parser.error(f"--output must name a .json file, got {path}")
     if chosen.size == "host" and any((chosen.rows, chosen.modes, chosen.precisions, chosen.resume, chosen.minutes)):
         parser.error("host takes only --seconds, --output and --tiny")

@@ -38,7 +38,7 @@ class Implementations:
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self.device, self.dtype = case, device, getattr(torch, case.precision, torch.float32)
-        self._random = functools.cache(self._make_random)
+        self._maps: dict[tuple[Any, ...], Tensor] = {}
         torch.manual_seed(0)
         with device:
             self.plain: Any = self._plain().to(self.dtype)
@@ -47,12 +47,15 @@ class Implementations:
         assert isinstance(self.case.shape, Layer)
         return layers.plain(self.case.shape, self.case.via)
 
-    def _make_random(self, shape: Sequence[int], dtype: torch.dtype, layout: str, seed: int) -> Tensor:
+    def _random(self, shape: Sequence[int], dtype: torch.dtype, layout: str, seed: int) -> Tensor:
         """Return the same random maps for every implementation, leaving the draw's generator alone."""
-        values = torch.randn(shape, device=self.device, generator=torch.Generator(self.device).manual_seed(seed))
-        if self.case.sparse:
-            values.relu_()[..., : shape[-1] // 2] = 0
-        return values.to(dtype).contiguous(memory_format=self._format(layout))
+        key = (shape, dtype, layout, seed)
+        if (found := self._maps.get(key)) is None:
+            values = torch.randn(shape, device=self.device, generator=torch.Generator(self.device).manual_seed(seed))
+            if self.case.sparse:
+                values.relu_()[..., : shape[-1] // 2] = 0
+            found = self._maps[key] = values.to(dtype).contiguous(memory_format=self._format(layout))
+        return found
 
     def _format(self, layout: str) -> torch.memory_format:
         return _FORMATS[self.case.shape.rank if layout == "NHWC" else 1]
@@ -167,7 +170,7 @@ class NetworkImplementations(Implementations):
 
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
-        self._fastest_ways = functools.cache(self._time_ways)
+        self._fastest_ways: dict[str, dict[tuple[torch.Size, str], str]] = {}
         # Each layer that ours replaces, with the shape of one sample there.
         self.layers: dict[str, torch.Size] = {}
         hooks = [
@@ -210,13 +213,14 @@ class NetworkImplementations(Implementations):
         return found
 
     def baseline_names(self, layout: str) -> list[str]:
-        differs = set(self._fastest_ways(layout).values()) != {self._usual_way}
+        self._fastest_ways[layout] = self._time_ways(layout)
+        differs = set(self._fastest_ways[layout].values()) != {self._usual_way}
         return [self._usual_way, "fastest"] if differs else [self._usual_way]
 
     def baseline(self, name: str, layout: str) -> nn.Module:
         model = copy.deepcopy(self.plain)
         for path, sample_shape in self.layers.items():
-            way = self._fastest_ways(layout)[self._kind(path)] if name == "fastest" else name
+            way = self._fastest_ways[layout][self._kind(path)] if name == "fastest" else name
             model.set_submodule(path, self._baseline_layer(model.get_submodule(path), sample_shape, way))
         return self._ready(model, layout)
 

@@ -185,7 +185,7 @@ ROWS |= {
     "resnet32-step": Row("Training step of ResNet-32", (Network("resnet32", 32, (128, 128)),), 1.8, "1.3x"),
     "network-steps": Row(
         "Training steps after convert",
-        tuple(Network(name, 224, (4, 32)) for name in ("resnet50", "efficientnet_b0", "convnext_tiny")),
+        tuple(Network(name, 224, (4, 32)) for name in ("convnext_tiny", "resnet50", "efficientnet_b0")),
         1.2,
         "above 1x",
     ),

@@ -36,7 +36,7 @@ def speedups(results: Record) -> Figure | None:
         for axes, setting in zip(panels, settings, strict=True):
             _bars(axes, members, setting, labelled=axes is panels[0], with_legend=axes is panels[-1])
             axes.set_title(f"{SECTIONS[section]} ({setting.lower()})", loc="left", fontsize="medium", weight="bold")
-    figure.supxlabel(f"{_GAIN}. A bar is the geometric mean, and a dot is one shape.", fontsize="medium")
+    figure.supxlabel(f"{_GAIN}. Bars and figures are geometric means; a dot is one shape.", fontsize="medium")
     return figure
 
 
@@ -51,15 +51,15 @@ def _bars(axes: Axes, cases: list[Record], setting: str, labelled: bool, with_le
                 axes.barh(place, mean(gains) - 1, 0.9, left=1, color=colours[series])
                 if len(gains) > 1:
                     axes.plot(gains, [place] * len(gains), "o", color="#222222", markersize=2.5)
-                end = (max(*gains, 1), place)
-                axes.annotate(f"{mean(gains):.2f}x", end, (5, 0), textcoords="offset points", va="center", size="small")
+                margin = axes.get_yaxis_transform()
+                axes.text(1.01, place, f"{mean(gains):.2f}x", transform=margin, va="center", color=colours[series])
             place += 1
         place += 0.6
     axes.set(xscale="log", ylim=(place - 0.7, -0.9))
     axes.set_yticks(list(ticks), list(ticks.values()) if labelled else [""] * len(ticks))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.use_sticky_edges = False
-    axes.margins(x=0.1)
+    axes.margins(x=0.03)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -105,6 +105,7 @@ def _curves(results: Record, study: str, label: str, series: Callable[[Record], 
 
 def _figure(results: Record, width: float, height: float) -> Figure:
     hardware = results["hardware"]
+    cpu = f"{hardware['cpu']} ({hardware['instructions']}), threads: {hardware['threads']}"
     figure = Figure((width, height), layout="constrained")
-    figure.suptitle(hardware.get("gpu") or f"{hardware['cpu']}, threads: {hardware['threads']}", fontsize="medium")
+    figure.suptitle(hardware.get("gpu") or cpu, fontsize="medium")
     return figure

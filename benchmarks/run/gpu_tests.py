@@ -112,8 +112,8 @@ class _Worker:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # The error of a launch can come to light after its test has passed, so every test is asked.
-        if (report.failed or report.when == "call") and machine.gpu_is_lost():
+        # A launch's error can come to light after its test has passed, so every test is asked.
+        if report.when == "teardown" and machine.gpu_is_lost():
             os._exit(1)
 
 

@@ -28,6 +28,8 @@ from sdc_fast.rings import drop_probabilities, outer_ring, tap_rings
 # The largest difference from the baseline over its largest value. Both round, and the baseline's long sums are the
 # less exact. Dropping or keeping one wrong ring gives about 0.5.
 TOLERANCES = {"float64": 1e-10, "float32": 2e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
+# In float32 `cudnn.benchmark` may pick a large Winograd tile or an FFT. The tuner holds our kernels to their own limit.
+CUDNN_TOLERANCE = 5e-3
 # A way in PyTorch that first takes this many times as long as another cannot be the baseline, and is timed no more.
 OUTCLASSED = 2.0
 # How the tuner begins a warning that it works round a fault. Here that is a failure.
@@ -38,6 +40,8 @@ def check(name: str, found: Results, expected: Results, precision: str) -> None:
     """Raise unless an implementation computed what the baseline did."""
     tolerance = TOLERANCES[precision.removeprefix("autocast-")]
     for what, truth in expected.items():
+        if truth.is_cuda and precision == "float32":
+            tolerance = CUDNN_TOLERANCE
         if found[what].shape != truth.shape:
             raise AssertionError(f"{name}: the {what} has shape {tuple(found[what].shape)}, not {tuple(truth.shape)}")
         error, largest = (found[what] - truth).abs().max().item(), truth.abs().max().item()

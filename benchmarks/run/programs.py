@@ -55,11 +55,13 @@ def jobs(cases: Iterable[Case], device: torch.device, end: float) -> list[Job]:
     for case in dict.fromkeys(replace(case, mode="eager") for case in cases):
         # Whatever goes wrong here goes wrong again in the case itself, which reports it.
         with suppress(Exception), machine.configured(case.precision):
+            torch.backends.cudnn.benchmark = False  # A model's other convolutions need no tuning here.
             if time.time() < end:
                 ways = implementations(case, device)
                 for layout in case.layouts:
                     for problem, needs in problems(ways, layout):
                         found += jobs_for(problem, needs)
+    torch.cuda.empty_cache()
     return list(dict.fromkeys(found))
 
 
