@@ -138,6 +138,8 @@ def _add_windows(windows: Tensor, axis: int) -> Tensor:
     count = windows.shape[1]
     shape = [windows.shape[0], *windows.shape[2:]]
     shape[axis] = 2 * count - 1
+    if count > 32:  # So long a sum would lose too much in 16 bits.
+        windows = windows.to(torch.promote_types(windows.dtype, torch.float32))
     if windows.is_cuda:  # One launch. On a CPU the loop is four times as fast.
         return torch.ops.aten.unfold_backward(windows.movedim(axis + 1, -1).movedim(1, axis), shape, axis, count, 1)
     total = windows.new_zeros(shape)

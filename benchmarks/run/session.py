@@ -2,11 +2,14 @@
 
 import argparse
 import datetime
+import faulthandler
+import math
 import multiprocessing
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +26,9 @@ from benchmarks.run.timing import Step
 
 # How long a case that is in progress at the deadline may still take.
 GRACE_SECONDS = 30
+# In a run with a deadline, a GPU case that takes this long has hung, and must not use up the others' time.
+HUNG_SECONDS = 100
+_UNFINISHED, _LATE = "the process ended during this case", "out of time; run again with --resume"
 
 
 class Session:
@@ -55,7 +61,7 @@ class Session:
 
     def obstacle(self, case: Case) -> str | None:
         """Say why the case cannot start, if it cannot."""
-        late = "out of time; run again with --resume" if time.time() > self.deadline else None
+        late = _LATE if time.time() > self.deadline else None
         return machine.lacks(self.device, case.mode, case.precision) or late
 
     def skip(self, cases: Sequence[Case]) -> None:
@@ -65,7 +71,7 @@ class Session:
         for case in cases:
             reason = self.obstacle(case)
             if reason and found["cases"].get(str(case), {"status": "skipped"})["status"] == "skipped":
-                found["cases"][str(case)] = self._entry(case, status="skipped", reason=reason)
+                found["cases"][str(case)] = {"row": case.row, "run": self.name, "status": "skipped", "reason": reason}
         results.save(self.path, found)
 
     def run_case(self, case: Case, then: Callable[[Step], object] | None = None) -> Record:
@@ -75,7 +81,7 @@ class Session:
         found = self.load()
         run = self._own_record(found)
         entry = found["cases"].get(str(case)) or self._entry(case, status="skipped", reason="interrupted")
-        found["cases"][str(case)] = self._entry(case, status="failed", reason="the process ended during this case")
+        found["cases"][str(case)] = self._entry(case, status="failed", reason=_UNFINISHED)
         results.save(self.path, found)
         try:
             if "peaks" not in run:
@@ -102,8 +108,11 @@ class Session:
     def run_here(self, cases: Sequence[Case]) -> None:
         """Measure the cases until the time is up, or until one has left the GPU unusable."""
         for case in cases:
-            if not self.obstacle(case) and self.run_case(case)["status"] == "failed" and machine.gpu_is_lost():
-                return
+            if self.obstacle(case):
+                continue
+            with _watchdog(self.device.type == "cuda" and self.deadline < math.inf and case.mode != "compiled"):
+                if self.run_case(case)["status"] == "failed" and machine.gpu_is_lost():
+                    return
 
     def run(self, cases: Sequence[Case]) -> bool:
         """Measure the cases in another process, and in a new one whenever a case takes its process down.
@@ -124,18 +133,38 @@ class Session:
         process = multiprocessing.get_context("spawn").Process(target=_work, args=(self, cases))
         process.start()
         try:
-            process.join(min(self.deadline + GRACE_SECONDS - time.time(), 7 * 24 * 3600))
+            process.join(None if self.deadline == math.inf else max(self.deadline + GRACE_SECONDS - time.time(), 0))
+            overran = process.is_alive()
         except KeyboardInterrupt:  # The terminal has interrupted the other process too. Let it save.
             process.join(GRACE_SECONDS)
             raise
         finally:
             process.kill()
             process.join()
+        if overran:
+            found = self.load()
+            for entry in (found["cases"].get(str(case), {}) for case in cases):
+                if (entry.get("run"), entry.get("reason")) == (self.name, _UNFINISHED):
+                    entry.update(status="skipped", reason=_LATE)
+            results.save(self.path, found)
         if process.exitcode:
-            print(f"\nThe measuring process ended with status {process.exitcode}.", flush=True)
+            print(f"\n{_LATE if overran else f'the process ended with status {process.exitcode}'}", flush=True)
+
+
+@contextmanager
+def _watchdog(armed: bool) -> Iterator[None]:
+    """End the process, with a traceback of each thread, if the block takes `HUNG_SECONDS`."""
+    if armed:
+        faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
+    try:
+        yield
+    finally:
+        if armed:
+            faulthandler.cancel_dump_traceback_later()
 
 
 def _work(session: Session, cases: Sequence[Case]) -> None:
+    faulthandler.enable()  # A crash then says where it happened.
     try:
         session.run_here(cases)
     except KeyboardInterrupt:

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def bench(monkeypatch, path):
 
     def bench(words):
         status = command.main([*words.split(), "--tiny", "--output", str(path)])
-        return status, {(case["row"], case["mode"]): case for case in results.load(path)["cases"].values()}
+        return status, {(case["row"], key.split(", ")[-2]): case for key, case in results.load(path)["cases"].items()}
 
     return bench
 
@@ -169,9 +170,20 @@ def test_real_processes_that_crash_and_hang(path, monkeypatch, tmp_path):
     )
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join((str(tmp_path), str(machine.ROOT))))
     monkeypatch.setattr(session, "GRACE_SECONDS", 0)
-    run = tiny_session(path, time.time() + 60)
+    run = tiny_session(path, time.time() + 90)
     assert not run.run(run.cases)
-    assert outcomes(path) == ["the process ended during this case", "measured", "the process ended during this case"]
+    assert outcomes(path) == ["the process ended during this case", "measured", "out of time; run again with --resume"]
+
+
+def test_a_gpu_case_under_a_deadline_is_watched_for_hangs(path, monkeypatch):
+    watcher = mock.Mock()
+    monkeypatch.setattr(session, "faulthandler", watcher)
+    monkeypatch.setattr(machine, "lacks", lambda *_: None)
+    monkeypatch.setattr(Session, "run_case", lambda self, case: watcher.case() and {"status": "measured"})
+    run = tiny_session(path, time.time() + 600)
+    run.device = torch.device("cuda")
+    run.run_here(run.cases[:1])
+    assert [call[0] for call in watcher.method_calls] == ["dump_traceback_later", "case", "cancel_dump_traceback_later"]
 
 
 def test_the_cases_are_pytest_benchmark_tests(path, monkeypatch, tmp_path):

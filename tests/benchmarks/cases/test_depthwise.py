@@ -57,3 +57,12 @@ def test_alternatives_follow_autocast_and_the_layout():
 )
 def test_other_layers_have_no_alternative(options):
     assert depthwise.alternatives(large_layer((7, 7), **options), (9, 9)) == {}
+
+
+def test_a_long_toeplitz_gradient_keeps_its_precision_in_bfloat16():
+    torch.manual_seed(0)
+    layer, x = large_layer((31,), dtype=torch.bfloat16), torch.randn(8, 3, 250, dtype=torch.bfloat16)
+    found = depthwise.alternatives(layer, (250,))["toeplitz"](x, layer.weight, None)
+    dy = torch.randn_like(found)
+    (dw,), (expected,) = (torch.autograd.grad(y, layer.weight, dy) for y in (found, layer(x)))
+    assert (dw - expected).abs().max() <= 0.01 * expected.abs().max()

@@ -161,7 +161,7 @@ def test_a_models_baseline_takes_each_layers_fastest_way():
     with mock.patch("benchmarks.cases.implementations.estimate", side_effect=[3, 2, 4, 1]):
         assert ways.baseline_names("NCHW") == ["plain", "fastest"]
     layer = ways.baseline("fastest", "NCHW").convolution[2]
-    assert "Toeplitz" in layer(torch.ones(2, 8, 20)).grad_fn.next_functions[0][0].name()
+    assert "Toeplitz" in str(layer(torch.ones(2, 8, 20)).grad_fn.next_functions)
 
 
 def test_each_pass_computes_its_own_gradient_only(monkeypatch):
