@@ -107,10 +107,13 @@ def offers(problem: Problem, which: Pass) -> list[Tile]:
         return _with_packing(problem, which, plain[0], by_radius)
     if not sort:
         return plain
-    found = [by_radius, *plain] if filters >= 256 else [plain[0], by_radius, *plain[1:]]
-    # In channels-last a sorted tile's filters lie scattered, so it stores one element at a time.
-    scatters = which == Pass.FORWARD and problem.channels_last and problem.per == "filter" and itemsize == 2
-    return [*found, by_radius._replace(restored=True)] if scatters and filters % 8 == 0 else found
+    restored = []
+    if which == Pass.FORWARD and problem.channels_last:
+        # A sorted tile's filters lie scattered, so it stores single elements. Registers hold the addresses of only 64.
+        if problem.per == "filter" and itemsize < 8 and filters * itemsize % 16 == 0:
+            restored.append(by_radius._replace(restored=True))
+        by_radius = tile(longs[0], min(wide, 64), sort)
+    return [by_radius, *plain, *restored] if filters >= 256 else [plain[0], by_radius, *plain[1:], *restored]
 
 
 def _sort(problem: Problem, which: Pass) -> int:

@@ -7,6 +7,7 @@ from sdc_fast._core.problem import Problem, Sizes
 from sdc_fast.backends.base import Pass, ceil_div, round_up
 from sdc_fast.backends.triton.launch import Kernel
 from sdc_fast.backends.triton.planner import (
+    MAX_REGISTERS,
     Convolve,
     Correlate,
     Planner,
@@ -104,8 +105,12 @@ def plan_correlation(planner: Planner, tile: Strips) -> tuple[Correlate, int]:
 
 
 def _load(planner: Planner, name: str, pointers: Pointers, tile: Strips, *more: Any) -> Kernel:
-    # Loads go straight to registers, and only other programs hide their latency. So the assembler keeps its thrift.
-    return planner.load(f"depthwise.{name}", pointers, planner.layer, tile, *more, warps=THREADS // 32, registers=None)
+    # Loads go straight to registers, and other programs hide their latency. So the assembler keeps its thrift, but for
+    # the kernels with so many loads or selections for each product that it would spill.
+    problem, warps = planner.problem, THREADS // 32
+    crowded = problem.per == "sample" or (name == "depthwise_weight_gradient" and max(problem.stride) > 1)
+    registers = MAX_REGISTERS if crowded else None
+    return planner.load(f"depthwise.{name}", pointers, planner.layer, tile, *more, warps=warps, registers=registers)
 
 
 def _stacks(problem: Problem) -> bool:
