@@ -101,7 +101,11 @@ def _random_layer(rng: random.Random, kind: str, maps: str) -> Shape | None:
     height = spread(1, 4 if maps == "tiny" else 700)
     size = (height, height if rng.random() < 0.7 or maps == "tiny" else spread(1, 700))
     if maps == "network":  # oneDNN is at its best on the sizes that networks have.
-        side, stride, dilation = rng.choice((3, 3, 5, 7)), rng.choice((1, 1, 1, 2)), 1
+        side, stride, dilation = (
+            rng.choice((3, 3, 5, 7, *((7, 9, 13, 27) if kind == "depthwise" else ()))),
+            rng.choice((1, 1, 1, 2)),
+            1,
+        )
         size, kernel = (rng.choice((7, 7, 8, 14, 14, 16, 28, 32, 56, 112)),) * 2, (side, side)
         if kind == "dense":
             channels = 2 ** rng.randint(4, 9)
@@ -112,7 +116,8 @@ def _random_layer(rng: random.Random, kind: str, maps: str) -> Shape | None:
             groups, channels = 2 ** rng.randint(1, 5), 2 ** rng.randint(2, 5)
             filters = channels
     if maps == "1-D":
-        size, kernel = (1, spread(8, 16000)), (1, side)
+        long = kind == "depthwise" and rng.random() < 0.5
+        size, kernel = (1, spread(8, 16000)), (1, spread(9, 255) if long else side)
     if maps == "dilated" or (maps == "1-D" and rng.random() < 0.3):
         stride, dilation = 1, max(round(min(max(size) / 2, 512) ** math.sqrt(rng.random())), 2)
     reach = [dilation * (k - 1) for k in kernel]

@@ -46,12 +46,17 @@ def _has_inner_pass(p: Problem) -> bool:
 def _shared(p: Problem, w: Work) -> dict[str, float]:
     """Copies of the maps, and what depends on the kind of radii."""
     planes = not p.channels_last and math.prod(p.in_size) > 1
+    interleaved = p.channels_last and p.groups > 1
     return {
         "input": w.inputs * w.channel_vectors,
         "output": w.outputs * w.filter_vectors,
         "transpose": w.moves * planes,
         "short plane": w.moves * (planes and math.prod(p.out_size) < 16),
         "pixel": w.inputs + w.outputs,
+        # Each group goes through all the pixels of channels-last maps, and two threads may write to one cache line.
+        "group pixel": (w.inputs + w.outputs) * interleaved,
+        "shared input line": w.inputs * (interleaved and w.channels * p.dtype.itemsize % 64 > 0),
+        "shared output line": w.outputs * (interleaved and w.filters * p.dtype.itemsize % 64 > 0),
         "memory": w.uncached_maps,
         "weight from memory": w.uncached_weights,
         "image": p.batch * p.groups,
@@ -66,7 +71,13 @@ def _direct(p: Problem, w: Work, packings: int) -> dict[str, float]:
     # A region copies its halo too. The weight gradient's are about 11 pixels a side.
     axes = zip(p.kernel_size, p.dilation, p.stride, p.out_size, strict=True)
     halo = math.prod(min(k, 1 + d * (k - 1) / (11 * s)) if size > 11 else 1 for k, d, s, size in axes)
+    # The input gradient pads the output gradient. Pixels that share a tile take each other's taps, even on padding.
+    axes = zip(p.kernel_size, p.dilation, p.stride, p.in_size, strict=True)
+    padded = p.batch * p.groups * math.prod((size + min(d, size) * (k - 1)) / s for k, d, s, size in axes)
+    unused = max(w.inputs * p.taps / math.prod(p.stride) - w.reads, 0)
     return _shared(p, w) | {
+        "padded gradient": padded * w.filter_vectors,
+        "padding product": unused * w.filters * w.channel_vectors,
         "filter product": w.reads * w.channels * w.filter_vectors,
         "channel product": w.reads * w.filters * w.channel_vectors,
         "filter panel": w.reads * w.channels * w.filter_panels,
@@ -111,6 +122,7 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
         "sheet block": sheets * (w.channel_vectors + w.filter_vectors),
         "gather": elements * (apart > 0),
         "line": elements * apart,
+        "shared plane": elements * (apart > 0) / (p.batch * p.groups),
         "short filter": w.reads * w.channel_vectors * w.filters * (p.per == "sample"),
         "inner weight": p.batch * w.weights * _has_inner_pass(p),
         "inner move": w.moves * _has_inner_pass(p),

@@ -4,26 +4,9 @@ import math
 
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import ceil_div
+from sdc_fast.backends.cpu.work import reads
 
 ALGORITHMS = ("depthwise", "planar", "fft")
-_MOVES = {
-    "move": 1.2,
-    "staged": 1.6,
-    "transposed": 2.5,
-    "shuffle": 1,
-    "scatter": 12,
-    "narrow": 0.3,
-    "memory": 3,
-    "call": 20e3,
-}
-PRICES = {
-    "depthwise": {**_MOVES, "product": 0.2, "load": 0.15, "row": 1, "strip": 12, "image": 150, "weight": 5},
-    "planar": {
-        **{"product": 0.2, "load": 0.25, "move": 2, "narrow": 0.3, "memory": 3, "row": 2, "ragged": 2, "plane": 30},
-        **{"weight": 3, "call": 20e3},
-    },
-    "fft": {**_MOVES, "move": 4, "butterfly": 0.7, "spectrum": 0.6, "tile": 600, "weight": 5},
-}
 # Smaller kernels never gain from an FFT. Its memory follows the kernel's span, so that may not be mostly gaps.
 FFT_LEAST_TAPS, FFT_FREE_SPAN, FFT_MOST_TAPS, FFT_MOST_SIDE = 25, 2**14, 2**20, 2**16
 # `planar` holds the rows of a halo at once, and adds up all the taps in one running sum.
@@ -81,27 +64,24 @@ def _moves(p: Problem, lanes: int, may_stay: bool = True) -> dict[str, float]:
 
 def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     kernels = ceil_div(p.groups, lanes) * p.group_channels * p.group_filters
-    (rows, cols), (height, width) = (_products(p, axis) for axis in (0, 1)), p.out_size
+    (rows, cols), (height, width) = (reads(p, axis) for axis in (0, 1)), p.out_size
     one_by_one = p.stride[1] > 2 or p.dilation[1] > 1  # Each product then needs a load.
     may_stay = p.taps <= next(side**2 for side, period in _STAYING if not period or p.in_channels % period)
+    # Each chunk of blocks starts its windows anew for each sample. A last, partial block is a chunk of its own.
+    chunks = (p.groups >= lanes) + (p.groups % lanes > 0)
     return {
         **_moves(p, lanes, may_stay),
         "product": kernels * p.batch * rows * cols,
         "load": kernels * p.batch * rows * cols * one_by_one,
         "row": kernels * p.batch * rows * ceil_div(width, 8),
         "strip": kernels * p.batch * height * ceil_div(width, 8) * math.prod(p.stride),
+        "slide": chunks * p.batch * p.group_filters,
+        "phase": chunks * p.batch * p.group_channels * math.prod(map(min, p.stride, p.in_size)),
         "image": kernels * p.batch * (not p.channels_last),
         "kernel": kernels,
         "weight": kernels * p.taps,
         "sample": kernels * p.batch * (p.taps + 8) * (p.per == "sample"),
     }
-
-
-def _products(p: Problem, axis: int) -> int:
-    """Count the pairs of an output and a tap along an axis that do not fall on padding."""
-    size, out, stride, padding = p.in_size[axis], p.out_size[axis], p.stride[axis], p.padding[axis]
-    firsts = (tap * p.dilation[axis] - padding for tap in range(p.kernel_size[axis]))
-    return sum(max(min(ceil_div(size - first, stride), out) - max(ceil_div(-first, stride), 0), 0) for first in firsts)
 
 
 def _planar(p: Problem, lanes: int) -> dict[str, float]:

@@ -36,10 +36,7 @@ def table_path() -> Path:
 
 @functools.cache
 def table() -> Table:
-    found: Table = json.loads(table_path().read_bytes())
-    for name, prices in depthwise.PRICES.items():  # Until these are fitted.
-        found["prices"][name] = {kind: [price / 6] * 3 for kind, price in prices.items()} | {"call": [3e3] * 3}
-    return found
+    return json.loads(table_path().read_bytes())
 
 
 def counts(problem: Problem) -> Counts:
