@@ -24,6 +24,7 @@ struct Arguments {
   void* result;
   long long batch;
   long long splits;  // How many blocks share the tiles of the same channels.
+  long long multiprocessors;
   long long sizes[4];  // The source's height and width, and then the target's.
 };
 
@@ -202,7 +203,7 @@ INLINE void write_shared(float* to, const float* values) {
 // A barrier for the whole block, which different warps may reach at different places in the source. `event` names what
 // they wait for, and the emulator checks that all agree on it.
 #ifdef __CUDA_ARCH__
-INLINE void meet(int event) { asm volatile("bar.sync 0;" ::: "memory"); }
+INLINE void meet(int event) { asm volatile("barrier.sync 0;" ::: "memory"); }
 #endif
 
 // Geometry.

@@ -13,8 +13,29 @@ constexpr bool WHOLE_ROW = TARGET_W && STRIP >= TARGET_W;
 // A block serves TEAMS x DEPTH target channels. A team is whole warps, and each of its threads serves the same DEPTH.
 constexpr int TEAM_THREADS = THREADS / TEAMS;
 constexpr int BLOCK_DEPTH = TEAMS * DEPTH;
+// The teams share one group and its patch, unless they are SIDE_BY_SIDE: each then has a channel of a channels-last
+// depthwise layer to itself, so that between them they use whole sectors of memory.
+constexpr int BLOCK_GROUPS = SIDE_BY_SIDE ? TEAMS : 1, GROUP_RUNS = ceil_div(GROUPS, BLOCK_GROUPS);
+static_assert(!SIDE_BY_SIDE || (GROUP_CHANNELS == 1 && GROUP_FILTERS == 1));
 
-using Tiles = Tiling<TILE_SAMPLES, TILE_ROWS, TILE_COLUMNS>;
+// In a strided input gradient, a row meets only some kernel rows. A block takes every ROW_PHASES-th row of a tile, so
+// that all its threads meet the same ones.
+using Tiles = Tiling<TILE_SAMPLES, TILE_ROWS * ROW_PHASES, TILE_COLUMNS>;
+
+// A block's work: one of KINDS kinds, at some position in the other dimensions. The kinds differ in cost, and so do the
+// teams of a block, each of which stays on one scheduler. The card deals blocks out to its multiprocessors in turn, so
+// both move on with each round of that deal. Every scheduler then has a mix, and a team that waits for a wider one
+// leaves its scheduler to the wide team of another block.
+template <int KINDS>
+struct Job {
+  unsigned position, kind, widest_team;
+
+  INLINE Job(const Arguments& args) : position(blockIdx.x / KINDS) {
+    const unsigned multiprocessors = args.multiprocessors, round = position * KINDS / multiprocessors;
+    kind = (blockIdx.x + (multiprocessors % KINDS == 0 ? round : 0)) % KINDS;
+    widest_team = SIDE_BY_SIDE ? 0 : round % TEAMS;
+  }
+};
 
 // A box of TILE_SAMPLES x ROWS x COLUMNS pixels in each of COUNT channels of `Tensor`, kept as float32 in shared
 // memory. The pitches keep the lanes of a warp on different banks. VECTOR pixels are fetched at once, and ALIGNED
@@ -72,8 +93,8 @@ struct Box {
   }
 };
 
-using Patch = Box<Source, CHUNK, PATCH_ROWS, PATCH_COLUMNS, PATCH_ROW_PITCH, PATCH_SAMPLE_PITCH, PATCH_CHANNEL_PITCH,
-                  PATCH_VECTOR, PATCH_ALIGNED>;
+using Patch = Box<Source, CHUNK * BLOCK_GROUPS, PATCH_ROWS, PATCH_COLUMNS, PATCH_ROW_PITCH, PATCH_SAMPLE_PITCH,
+                  PATCH_CHANNEL_PITCH, PATCH_VECTOR, PATCH_ALIGNED>;
 
 INLINE Corner patch_corner(Corner tile) {
   return {tile.sample, greater(0, Rows::lowest(tile.row)), Columns::shift(tile.column) + PATCH_LEFT};
@@ -95,14 +116,19 @@ INLINE void slide(const float* patch_row, Product product) {
 }
 
 // List the filters that take places `first` to `first + BLOCK_DEPTH` when a group is sorted by falling radius, and
-// their radii. Places past the group's end get -1 for both. Each block sorts for itself, which spares a launch; the
-// sort is a stable counting sort by one warp. A barrier must follow.
-INLINE void sort_filters(const Arguments& args, int group, int first, int* filters, int* radii) {
+// their radii. The list starts at `widest_team` and wraps around. Places past the group's end get -1 for both. Each
+// block sorts for itself, which spares a launch; the sort is a stable counting sort by one warp. A barrier must follow.
+INLINE void sort_filters(const Arguments& args, int group, int first, int widest_team, int* filters, int* radii) {
   if (threadIdx.x >= WARP) return;
   const int lane = threadIdx.x, base = group * GROUP_FILTERS;
-  if (lane < BLOCK_DEPTH && first + lane >= GROUP_FILTERS) filters[lane] = radii[lane] = -1;
+  const auto list = [&](unsigned place, int filter, int radius) {
+    const int at = (place + widest_team * DEPTH) % BLOCK_DEPTH;
+    filters[at] = filter, radii[at] = radius;
+  };
+  const int count = SIDE_BY_SIDE ? GROUPS - group : GROUP_FILTERS - first;
+  if (lane < BLOCK_DEPTH && lane >= count) list(lane, -1, -1);
   if constexpr (GROUP_FILTERS == 1) {
-    if (lane == 0) filters[0] = base, radii[0] = radius_of(args, base);
+    if (lane < BLOCK_DEPTH && lane < count) list(lane, base + lane, radius_of(args, base + lane));
   } else {
     int placed = -first;
     ROLLED for (int radius = OUTER_RING; radius >= -1 && placed < BLOCK_DEPTH; --radius) {
@@ -110,11 +136,11 @@ INLINE void sort_filters(const Arguments& args, int group, int first, int* filte
         const bool mine = start + lane < GROUP_FILTERS && radius_of(args, base + start + lane) == radius;
         const unsigned found = __ballot_sync(~0u, mine);
         const int place = placed + __popc(found & ((1u << lane) - 1));
-        if (mine && place >= 0 && place < BLOCK_DEPTH) filters[place] = base + start + lane, radii[place] = radius;
+        if (mine && place >= 0 && place < BLOCK_DEPTH) list(place, base + start + lane, radius);
         placed += __popc(found);
       }
     }
   }
 }
 
-static_assert(BLOCK_DEPTH <= WARP && CHUNK <= THREADS && TEAM_THREADS % WARP == 0);
+static_assert(BLOCK_DEPTH <= WARP && CHUNK <= WARP && TEAM_THREADS % WARP == 0);

@@ -25,25 +25,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_
   constexpr int DY = Patch::FLOATS;
   constexpr int ZEROS = DY + Gradient::FLOATS;  // Stands for a row of padding, which spares the inner loop a branch.
 
-  const int first_filter = blockIdx.x % FILTER_BLOCKS * BLOCK_DEPTH;
-  const int first_channel = blockIdx.x / FILTER_BLOCKS % CHANNEL_BLOCKS * CHUNK;
-  const int group = blockIdx.x / FILTER_BLOCKS / CHANNEL_BLOCKS % GROUPS;
-  const Offset split = blockIdx.x / FILTER_BLOCKS / CHANNEL_BLOCKS / GROUPS;
+  const Job<FILTER_BLOCKS> job(args);
+  const int first_filter = job.kind * BLOCK_DEPTH, first_channel = job.position % CHANNEL_BLOCKS * CHUNK;
+  const int group = job.position / CHANNEL_BLOCKS % GROUP_RUNS * BLOCK_GROUPS;
+  const Offset split = job.position / CHANNEL_BLOCKS / GROUP_RUNS;
   const unsigned member = threadIdx.x % TEAM_THREADS;
   const int team = threadIdx.x / TEAM_THREADS;
   const int channel = member % CHUNK, slice = member / CHUNK % SLICES, part = member / (CHUNK * SLICES);
   const bool with_bias = args.bias && first_channel == 0;
 
-  sort_filters(args, group, first_filter, filters, radii);
+  sort_filters(args, group, first_filter, job.widest_team, filters, radii);
   for (int i = threadIdx.x; i < WINDOW; i += THREADS) memory[ZEROS + i] = 0.0f;
 
   float sums[DEPTH][OWN_TAPS + 1] = {};  // The last is for the bias.
   const Offset tiles = Tiles(args).count(args);
   ROLLED for (Offset index = split; index < tiles; index += Offset(args.splits)) {
     __syncthreads();  // The filters are sorted, and everyone has read the last tile.
-    if (radii[0] < 0 && !with_bias) break;
+    if (!SIDE_BY_SIDE && radii[job.widest_team * DEPTH] < 0 && !with_bias) break;
     const Corner tile = Tiles(args).corner(index), corner = patch_corner(tile);
     Patch::stage(memory, args, args.source, corner, [&](int slot) {
+      if (SIDE_BY_SIDE) return radii[slot] >= 0 ? group + slot : -1;
       return first_channel + slot < GROUP_CHANNELS ? group * GROUP_CHANNELS + first_channel + slot : -1;
     });
     Gradient::stage(memory + DY, args, static_cast<const T*>(args.other), tile,
@@ -89,7 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_
           read_dy(dy, d, sample, row, column);
           UNROLLED for (int own = FIRST; own <= LAST; ++own) {
             const int source = Rows::source(tile.row + row, part * OWN_ROWS + own);
-            const int pixels = Patch::index(channel, sample, source - corner.row, Columns::shift(column));
+            const int pixels =
+                Patch::index(SIDE_BY_SIDE ? team : channel, sample, source - corner.row, Columns::shift(column));
             // The windows are the same for each d, and the compiler reads them once.
             slide<RADIUS>(memory + (OWN_ROWS == 1 || Source::has_row(args, source) ? pixels : ZEROS),
                           [&](int pixel, int tap, float value) {

@@ -176,6 +176,10 @@ INLINE void with_pixel_vector(int width, Body body) {
 
 // Loaders.
 
+// Where a thread's squares go: one slot in neighbouring k; neighbouring slots, as one vector; or a slot for each, named
+// by the bytes of one word.
+enum Spread { ALONG_K, ADJACENT, SCATTERED };
+
 // A thread's share of one chunk: COUNT squares of N x N values, on their way to the points.
 template <int N, int COUNT>
 struct Squares {
@@ -206,27 +210,25 @@ struct Squares {
     }
   }
 
-  // Finish the points of one half, and put those of square i at places[i] onwards. If ADJACENT, the squares have
-  // neighbouring slots and go as one vector.
-  template <int HALF, bool ADJACENT>
-  INLINE void write(float* memory, const int (&places)[COUNT], bool with_outer) const {
+  // Finish the points of one half, and write them. `memory` is where the operand's first k of this thread starts.
+  template <int HALF, Spread SPREAD>
+  INLINE void write(float* memory, unsigned slot, bool with_outer) const {
+    constexpr int VECTOR = SPREAD == ADJACENT ? COUNT : 1;
     const auto write_points = [&](bool inner) {
-      UNROLLED for (int down = 0; down < 3; ++down) {
-        float points[COUNT][SIDE];
-        UNROLLED for (int square = 0; square < COUNT; ++square) {
-          float row[N];
-          UNROLLED for (int across = 0; across < N; ++across) row[across] = columns[square][across][3 * HALF + down];
-          to_points<0>(row, points[square]), to_points<1>(row, points[square] + 3);
-        }
-        UNROLLED for (int across = 0; across < SIDE; ++across) {
-          if ((point_index(down, across) < INNER_POINTS) != inner) continue;
-          float* const to = memory + operand_index(HALF, 0, point_index(down, across), 0);
-          float values[COUNT];
-          UNROLLED for (int square = 0; square < COUNT; ++square) values[square] = points[square][across];
-          if constexpr (ADJACENT) {
-            write_shared<COUNT, COUNT>(to + places[0], values);
-          } else {
-            UNROLLED for (int square = 0; square < COUNT; ++square) to[places[square]] = values[square];
+      UNROLLED for (int first = 0; first < COUNT; first += VECTOR) {
+        float* const start = memory + (SPREAD == SCATTERED ? afresh(slot) >> 8 * first & 0xff : slot + first * PITCH);
+        UNROLLED for (int down = 0; down < 3; ++down) {
+          float points[VECTOR][SIDE];
+          UNROLLED for (int i = 0; i < VECTOR; ++i) {
+            float row[N];
+            UNROLLED for (int across = 0; across < N; ++across) row[across] = columns[first + i][across][3 * HALF + down];
+            to_points<0>(row, points[i]), to_points<1>(row, points[i] + 3);
+          }
+          UNROLLED for (int across = 0; across < SIDE; ++across) {
+            if ((point_index(down, across) < INNER_POINTS) != inner) continue;
+            float values[VECTOR];
+            UNROLLED for (int i = 0; i < VECTOR; ++i) values[i] = points[i][across];
+            write_shared<VECTOR, VECTOR>(start + operand_index(HALF, 0, point_index(down, across), 0), values);
           }
         }
       }
@@ -306,32 +308,31 @@ struct Windows : Squares<SIDE, 2> {
 
 // Passes a loader's chunks to the multipliers, in step with `multiply` and `drain`. A chunk's second half is
 // written only after the next chunk's loads have started, also from one unit to the next, so memory is never idle.
-template <class Loaded, int COUNT, bool ADJACENT, int ROUNDS>
+template <class Loaded, Spread SPREAD, int ROUNDS>
 struct Feed {
-  float* const memory;  // Where the operand starts.
+  float* const memory;
   const bool active;  // A warp that has nothing but unused slots only keeps step.
   Loaded next;
-  int places[COUNT];
+  unsigned slot;
   bool with_outer, started = false;
 
   INLINE Feed(float* memory, bool active) : memory(memory), active(active) {}
 
   // `load(next)` starts the chunk's loads.
   template <class Load>
-  INLINE void push(bool starts_unit, const int (&new_places)[COUNT], bool new_with_outer, Load load) {
+  INLINE void push(bool starts_unit, unsigned new_slot, bool new_with_outer, Load load) {
     if (active) load(next);
     if (started) meet(FIRST_HALF_WRITTEN), write_second_half(starts_unit);
     if (active) next.prepare(), next.transform_columns();
-    started = true, with_outer = new_with_outer;
-    UNROLLED for (int i = 0; i < COUNT; ++i) places[i] = new_places[i];
-    if (active) next.template write<0, ADJACENT>(memory, places, with_outer);
+    started = true, slot = new_slot, with_outer = new_with_outer;
+    if (active) next.template write<0, SPREAD>(memory, slot, with_outer);
   }
 
   INLINE void finish() { meet(FIRST_HALF_WRITTEN), write_second_half(true); }
 
   // The end of a unit needs all of shared memory, so the loaders then wait for `drain`.
   INLINE void write_second_half(bool ends_unit) {
-    if (active) next.template write<1, ADJACENT>(memory, places, with_outer);
+    if (active) next.template write<1, SPREAD>(memory, slot, with_outer);
     meet(SECOND_HALF_WRITTEN);
     if (!ends_unit) return;
     meet(OPERANDS_READ);

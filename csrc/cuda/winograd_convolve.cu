@@ -98,21 +98,17 @@ struct Kernels : Squares<3, 4> {
 
 // Forward, a lane has one filter in all four k. In the input gradient it has four rows in one k.
 INLINE void load_kernels(const Arguments& args, float* memory) {
-  Feed<Kernels, 4, TRANSPOSED, ROUNDS> feed(memory + LEFT_OPERAND, true);
-  const int lane = lane_index();
+  const int lane = lane_index(), k = TRANSPOSED ? lane % CHUNK : 0;
+  Feed<Kernels, TRANSPOSED ? ADJACENT : ALONG_K, ROUNDS> feed(memory + LEFT_OPERAND + k * PITCH, true);
   for_units(args, [&](Unit unit) {
     for_stretches(args, unit, [&](const Stretch& stretch) {
       const int sorted = TRANSPOSED ? stretch.filters.inverse() : 0;
       const int first_filter = unit.group() * GROUP_FILTERS + (TRANSPOSED ? stretch.first_source : unit.first_target());
-      int places[4];
-      UNROLLED for (int i = 0; i < 4; ++i) {
-        places[i] = TRANSPOSED ? lane % CHUNK * PITCH + lane / CHUNK * 4 + i
-                               : i * PITCH + dealt_slot(stretch.filters.place(lane));
-      }
+      const int slot = TRANSPOSED ? lane / CHUNK * 4 : dealt_slot(stretch.filters.place(lane));
       ROLLED for (int chunk = 0; chunk < stretch.chunks; ++chunk) {
-        const int own = TRANSPOSED ? __shfl_sync(ALL_LANES, sorted, chunk * CHUNK + lane % CHUNK) : lane;
-        const int channel = TRANSPOSED ? unit.first_target() + lane / CHUNK * 4 : chunk * CHUNK;
-        feed.push(stretch.first_source + chunk == 0, places, !TRANSPOSED || chunk < stretch.outer_chunks,
+        const int own = TRANSPOSED ? __shfl_sync(ALL_LANES, sorted, chunk * CHUNK + k) : lane;
+        const int channel = TRANSPOSED ? unit.first_target() + slot : chunk * CHUNK;
+        feed.push(stretch.first_source + chunk == 0, slot, !TRANSPOSED || chunk < stretch.outer_chunks,
                   [&](Kernels& next) { next.load(args, first_filter + own, stretch.filters.radius(own), channel); });
       }
     });
@@ -124,8 +120,7 @@ INLINE void load_kernels(const Arguments& args, float* memory) {
 INLINE void load_windows(const Arguments& args, float* memory) {
   const int first_place = (warp_index() - FIRST_WINDOW_LOADER) * 16;
   const int place = first_place + lane_index() % 16, k = lane_index() / 16 * 2;
-  const int places[2] = {k * PITCH + dealt_slot(place), (k + 1) * PITCH + dealt_slot(place)};
-  Feed<Pixels, 2, false, ROUNDS> feed(memory + RIGHT_OPERAND, UNIT_TILES > 16 || first_place == 0);
+  Feed<Pixels, ALONG_K, ROUNDS> feed(memory + RIGHT_OPERAND + k * PITCH, UNIT_TILES > 16 || first_place == 0);
   for_units(args, [&](Unit unit) {
     const Corner tile = Tiles(with_sizes_afresh(args)).corner(unit.first_tile() + place);
     const bool exists = place < UNIT_TILES && tile.sample < Offset(args.batch);
@@ -144,7 +139,7 @@ INLINE void load_windows(const Arguments& args, float* memory) {
         }
         const bool wanted = first < sources;
         const bool with_outer = !TRANSPOSED || chunk < stretch.outer_chunks;
-        feed.push(stretch.first_source + chunk == 0, places, with_outer,
+        feed.push(stretch.first_source + chunk == 0, dealt_slot(place), with_outer,
                   [&](Pixels& next) { next.load(args, channels, wanted, with_outer); });
       }
     });

@@ -43,22 +43,25 @@ struct Share {
 template <class Visit>
 INLINE void for_chunks(const Arguments& args, Unit unit, Visit visit) {
   const Arguments sized = with_sizes_afresh(args);
-  const Tiles tiles(sized);
-  const Corner step = tiles.corner(CHUNK);
   const Share share(sized, unit.split());
-  Corner tile = tiles.corner(share.first * CHUNK + lane_index() % CHUNK);
-  ROLLED for (int chunk = 0; chunk < share.count; ++chunk) {
-    visit(chunk == 0, tile);
-    tile = {tile.sample + step.sample, tile.row + step.row, tile.column + step.column};
-    if (tile.column >= Target::width(args)) tile.column -= Tiles(args).across * TILE, tile.row += TILE;
-    if (tile.row >= Target::height(args)) tile.row -= Tiles(args).down * TILE, ++tile.sample;
+  Corner tile = Tiles(sized).corner(share.first * CHUNK + lane_index() % CHUNK);
+  bool is_first = true;
+  ROLLED for (int left = share.count; left > 0; --left, is_first = false) {
+    visit(is_first, tile);
+    tile.column += CHUNK * TILE;
+    ROLLED while (tile.column >= Target::width(args)) {
+      tile.column -= Tiles(args).across * TILE, tile.row += TILE;
+      if (tile.row >= Target::height(args)) tile.row = 0, ++tile.sample;
+    }
   }
 }
 
-// One tile of dy in four filters, and the sums of all such tiles so far for the bias gradient.
+// Each lane's sums of dy so far, for the bias gradient. There are no registers left for them.
+__shared__ __align__(16) float totals[WARP][4];
+
+// One tile of dy in four filters.
 struct Gradients : Squares<TILE, 4> {
   static constexpr int FILTER_VECTOR = CHANNELS_LAST ? gcd(GROUP_FILTERS, 4) : 1;
-  float totals[4];
   bool with_bias;
 
   // Each FILTER_VECTOR filters are neighbours. `wanted` has a bit for each filter.
@@ -86,38 +89,41 @@ struct Gradients : Squares<TILE, 4> {
 
   INLINE void prepare() {
     if (!with_bias) return;
+    float sums[4];
+    read_shared<4, 4>(sums, totals[lane_index()]);
     UNROLLED for (int square = 0; square < 4; ++square) {
       float sum = 0.0f;
       UNROLLED for (int at = 0; at < TILE * TILE; ++at) sum += loaded[square][at / TILE][at % TILE];
-      totals[square] += sum;
+      sums[square] += sum;
     }
+    write_shared<4, 4>(totals[lane_index()], sums);
   }
 };
 
 // A lane has four filters in one k. They are neighbours in memory if channels-last, so that they load as one vector,
 // and otherwise neighbours in shared memory, so that they store as one.
 INLINE void load_gradients(const Arguments& args, float* memory) {
-  Feed<Gradients, 4, !CHANNELS_LAST, ROUNDS> feed(memory + LEFT_OPERAND, true);
   const int k = lane_index() % CHUNK, first = lane_index() / CHUNK * 4;
+  Feed<Gradients, CHANNELS_LAST ? SCATTERED : ADJACENT, ROUNDS> feed(memory + LEFT_OPERAND + k * PITCH, true);
   for_units(args, [&](Unit unit) {
     const Ranking<> ranking(args, unit.group(), unit.first_filter());
     const int sorted = CHANNELS_LAST ? 0 : ranking.inverse();
     const bool with_bias = args.bias && unit.first_channel() == 0;
-    int filters[4], places[4];
-    unsigned wanted = 0;
+    int filters[4];
+    unsigned wanted = 0, slots = CHANNELS_LAST ? 0 : first;
     UNROLLED for (int i = 0; i < 4; ++i) {
       const int own = CHANNELS_LAST ? first + i : __shfl_sync(ALL_LANES, sorted, dealt_slot(first + i));
       filters[i] = unit.group() * GROUP_FILTERS + unit.first_filter() + own;
-      places[i] = k * PITCH + (CHANNELS_LAST ? dealt_slot(ranking.place(own)) : first + i);
+      if (CHANNELS_LAST) slots |= dealt_slot(ranking.place(own)) << 8 * i;
       if (with_bias ? unit.first_filter() + own < GROUP_FILTERS : ranking.radius(own) >= 0) wanted |= 1 << i;
-      feed.next.totals[i] = 0.0f;
+      totals[lane_index()][i] = 0.0f;
     }
     feed.next.with_bias = with_bias;
     for_chunks(args, unit, [&](bool is_first, Corner tile) {
-      feed.push(is_first, places, true, [&](Gradients& next) { next.load(args, tile, filters, wanted); });
+      feed.push(is_first, slots, true, [&](Gradients& next) { next.load(args, tile, filters, wanted); });
     });
     UNROLLED for (int i = 0; i < 4 && with_bias; ++i) {
-      float total = feed.next.totals[i];
+      float total = totals[lane_index()][i];
       UNROLLED for (int step = 1; step < CHUNK; step *= 2) total += __shfl_down_sync(ALL_LANES, total, step);
       if (k == 0 && (wanted >> i & 1)) unit.partials(args)[WEIGHTS + filters[i]] = total;
     }
@@ -128,9 +134,8 @@ INLINE void load_gradients(const Arguments& args, float* memory) {
 // Each of two warps has 16 channels, and each lane two of them in one k.
 INLINE void load_windows(const Arguments& args, float* memory) {
   const int first_slot = (warp_index() - FIRST_WINDOW_LOADER) * 16;
-  const int slot = first_slot + lane_index() / CHUNK * 2, place = lane_index() % CHUNK * PITCH + slot;
-  const int places[2] = {place, place + 1};
-  Feed<Windows<CHUNK>, 2, true, ROUNDS> feed(memory + RIGHT_OPERAND, COLUMNS > 4 || first_slot == 0);
+  const int slot = first_slot + lane_index() / CHUNK * 2, k = lane_index() % CHUNK;
+  Feed<Windows<CHUNK>, ADJACENT, ROUNDS> feed(memory + RIGHT_OPERAND + k * PITCH, COLUMNS > 4 || first_slot == 0);
   for_units(args, [&](Unit unit) {
     const bool live = Ranking<>(args, unit.group(), unit.first_filter()).live;
     const int channel = unit.first_channel() + slot;
@@ -139,7 +144,7 @@ INLINE void load_windows(const Arguments& args, float* memory) {
     const int channels[2] = {first, first + (GROUP_CHANNELS % 2 == 0 || channel + 1 < GROUP_CHANNELS)};
     for_chunks(args, unit, [&](bool is_first, Corner tile) {
       const bool wanted = live && channel < GROUP_CHANNELS && tile.sample < Offset(args.batch);
-      feed.push(is_first, places, true, [&](auto& next) {
+      feed.push(is_first, slot, true, [&](auto& next) {
         next.aim(args, tile, wanted, false);
         next.load(args, channels, true, true);
       });

@@ -21,7 +21,7 @@ ANY_SIZE_STYLE = (4, 8)
 def tiling(view: View, most: tuple[int, int], for_weight: bool) -> Tiling | None:
     """Tile a pass, or return None if the layer is not of this kind."""
     rows, columns = view.rows, view.columns
-    if not view.channels_last or view.sources > 1 or view.targets > 1 or view.taps > MAX_TAPS:
+    if not view.is_depthwise_nhwc or view.taps > MAX_TAPS:
         return None
     for axis in (rows, columns):
         if max(axis.stride, axis.dilation) > MAX_STEP or max(axis.padding, axis.reach) > MAX_PADDING:

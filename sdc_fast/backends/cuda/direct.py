@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from sdc_fast.backends.base import ceil_div, round_up
+from sdc_fast.backends.base import ceil_div, round_up, stride_phases
 from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, resident_blocks
 
 # Four blocks of this much shared memory fit a GTX 1080 Ti's multiprocessor. A block may take the second figure when
@@ -16,6 +16,7 @@ MAX_FLOATS = 12000
 # Sums that a thread keeps for a weight gradient: 8 filters of 3x3, or one of 9x9.
 MAX_SUMS = 81
 # Source channels staged in one round of the forward pass: enough that a round of 3x3 is 4,608 multiply-adds a thread.
+# A strided input gradient has fewer products for each, and stages twice as many.
 MAX_CHUNK = 8
 # A strip's window lives in registers, and its loops are unrolled.
 MAX_WINDOW = 96
@@ -28,6 +29,12 @@ MAX_STEP = 2**16
 READ_COST = 4
 FETCH_COST = 20
 ROUND_COST = 500
+# L2 delivers about one 32-byte sector to a multiprocessor in the time that it takes to issue this many instructions.
+SECTOR_COST = 6
+# How many groups a block may take side by side. Eight float32 channels fill a sector.
+SIDES = (1, 4, 8)
+# Up to this stride, a block of the input gradient keeps to rows that meet the same kernel rows.
+MAX_PHASES = 4
 # Registers for addresses, loop counters and loads in flight.
 SPARE_REGISTERS = 56
 
@@ -68,58 +75,80 @@ class Box(NamedTuple):
         return samples * self.rows * self.columns // self.vector
 
 
-def convolution(view: View, style: Style) -> Tiling | None:
-    """Tile the forward pass or the input gradient, or return None if a window does not fit."""
+def tiling(view: View, style: Style, for_weight: bool) -> Tiling | None:
+    """Tile a pass, or return None if a window does not fit."""
+    sides = [side for side in SIDES if side == 1 or (view.is_depthwise_nhwc and side < 2 * view.groups)]
+    found = ((_weight_gradient if for_weight else _convolution)(view, style, side) for side in sides)
+    return min(filter(None, found), key=lambda each: each.cost, default=None)
+
+
+def _convolution(view: View, style: Style, side: int) -> Tiling | None:
+    """Tile the forward pass or the input gradient, with ``side`` groups in a block."""
     rows, columns = view.rows, view.columns
+    phases = rows.period if rows.period <= MAX_PHASES and not view.is_one_dimensional else 1
+    staged_rows = ceil_div(rows.size, stride_phases(phases, rows.dilation)[0])
     depth = _depth(view.targets, style.depth)
-    while depth > 1 and rows.size * _weight_pitch(columns, depth) > USUAL_FLOATS // 2:
+    while depth > 1 and staged_rows * _weight_pitch(columns, depth) > USUAL_FLOATS // 2:
         depth //= 2
     strip = _strip(view, depth, style)
-    if strip is None:
+    if strip is None or (side > 1 and strip * WARP * (side | 1) > MAX_FLOATS):
         return None
-    team_weights = rows.size * _weight_pitch(columns, depth)
-    teams = max(1, min(THREADS // WARP, ceil_div(view.targets, depth), USUAL_FLOATS // 2 // team_weights))
-    team_threads = THREADS // WARP // teams * WARP
+    team_weights = staged_rows * _weight_pitch(columns, depth)
+    if side > 1:
+        teams, team_threads = side, WARP
+    else:
+        teams = max(1, min(THREADS // WARP, ceil_div(view.targets, depth), USUAL_FLOATS // 2 // team_weights))
+        team_threads = THREADS // WARP // teams * WARP
     threads = teams * team_threads
     products = depth * strip * view.taps // (rows.period * columns.period)
+    # The rows of one phase lie on the source as those of a plain convolution with a shorter kernel do.
+    phase_rows = Axis(rows.source, ceil_div(rows.target, phases), rows.reach // phases + 1, 1, 0, 1, False, rows.fixed)
+    phase = view._replace(rows=phase_rows) if phases > 1 else view
 
     def floats(tile: Tile) -> int:
-        return _patch(view, strip, tile).floats(tile.samples) + teams * team_weights
+        return side * _patch(phase, strip, tile).floats(tile.samples) + teams * team_weights
 
     def chunk(tile: Tile) -> int:
-        return _depth(view.sources, max(1, min(MAX_CHUNK, USUAL_FLOATS * 5 // 4 // floats(tile))))
+        most = MAX_CHUNK * min(2, phases)
+        return _depth(view.sources, max(1, min(most, USUAL_FLOATS * 5 // 4 // floats(tile))))
 
     def cost(tile: Tile) -> float:
-        fetches = _patch(view, strip, tile).fetches(tile.samples) + teams * depth * view.taps
-        return products + FETCH_COST * fetches / threads + ROUND_COST / chunk(tile)
+        pixels = side * _patch(phase, strip, tile).fetches(tile.samples) * _fetch_cost(view, side)
+        weights = teams * depth * staged_rows * columns.size * FETCH_COST
+        stores = strip * (_fetch_cost(view, side) - FETCH_COST)
+        return products + (pixels + weights) / threads + stores + ROUND_COST / chunk(tile)
 
     tiles = (
         Tile(min(view.batch, team_threads // (down * across)), down, across)
         for across in _even_parts(ceil_div(columns.target, strip), team_threads)
-        for down in _even_parts(rows.target, team_threads // across)
+        for down in _even_parts(phase.rows.target, team_threads // across)
     )
-    tile = _cheapest(view, strip, (fewer for tile in tiles for fewer in _with_fewer_samples(tile)), floats, cost)
+    tiles = (fewer for tile in tiles for fewer in _with_fewer_samples(tile))
+    total, tile = _cheapest(phase, strip, threads, tiles, floats, cost)
     if tile is None:
         return None
-    patch = _patch(view, strip, tile)
+    patch = _patch(phase, strip, tile)
     slots = list(itertools.product(range(tile.samples), range(tile.rows), range(tile.strips)))[:WARP]
-    lanes = [(0, sample, rows.shift(row), columns.shift(at * strip)) for sample, row, at in slots]
+    lanes = [(0, sample, phase.rows.shift(row), columns.shift(at * strip)) for sample, row, at in slots]
     registers = depth * strip + min(patch.window, columns.span(strip)) + min(depth * columns.size, 32)
     constants = {
         **_shared_constants(view, strip, tile, patch, lanes),
         "THREADS": threads,
         "MIN_BLOCKS": resident_blocks(threads, registers + SPARE_REGISTERS),
         "TEAMS": teams,
+        "SIDE_BY_SIDE": side > 1,
+        "ROW_PHASES": phases,
         "DEPTH": depth,
         "CHUNK": chunk(tile),
         "WEIGHT_PITCH": _weight_pitch(columns, depth),
     }
-    blocks = view.groups * ceil_div(view.targets, teams * depth)
-    return Tiling("direct_convolve", constants, (tile.samples, tile.rows, tile.strips * strip), blocks)
+    blocks = ceil_div(view.groups, side) * ceil_div(view.targets, teams * depth) * phases
+    size = (tile.samples, tile.rows * phases, tile.strips * strip)
+    return Tiling("direct_convolve", constants, size, blocks, cost=total * blocks)
 
 
-def weight_gradient(view: View, style: Style) -> Tiling | None:
-    """Tile the weight gradient, or return None if a window does not fit."""
+def _weight_gradient(view: View, style: Style, side: int) -> Tiling | None:
+    """Tile the weight gradient, with ``side`` groups in a block."""
     rows, columns = view.rows, view.columns
     depth = _depth(view.targets, max(1, min(style.depth, MAX_SUMS // columns.size)))
     strip = _strip(view, depth, style)
@@ -136,6 +165,8 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
     # With many parts, a block of twice the size leaves each part a quarter of a warp.
     doubled = parts > THREADS // 8 and columns.size < MAX_FLOATS // (2 * THREADS + 1)
     slices = max(1, (2 if doubled else 1) * THREADS // WARP // teams * WARP // (chunk * parts))
+    if side > 1:
+        teams, slices = side, max(1, WARP // parts)
     threads = teams * round_up(chunk * slices * parts, WARP)
     if (own_rows * columns.size + 1) * (threads + 1) > MAX_FLOATS:
         return None
@@ -144,15 +175,16 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
     def floats(tile: Tile) -> int:
         patch = _patch(view, strip, tile)
         return (
-            chunk * patch.floats(tile.samples)
+            side * chunk * patch.floats(tile.samples)
             + teams * depth * _dy(view, strip, tile).floats(tile.samples)
             + patch.window
         )
 
     def cost(tile: Tile) -> float:
-        fetches = chunk * _patch(view, strip, tile).fetches(tile.samples)
+        fetches = side * chunk * _patch(view, strip, tile).fetches(tile.samples)
         fetches += teams * depth * _dy(view, strip, tile).fetches(tile.samples)
-        return ceil_div(math.prod(tile), slices) * strip_cost + FETCH_COST * fetches / threads + ROUND_COST
+        staging = _fetch_cost(view, side) * fetches / threads + ROUND_COST
+        return ceil_div(math.prod(tile), slices) * strip_cost + staging
 
     tiles = (
         Tile(samples, down, across)
@@ -160,7 +192,7 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
         for down in _even_parts(rows.target, 64)
         for samples in _even_parts(view.batch, min(WARP, max(1, MAX_FLOATS // (down * across * strip * chunk))))
     )
-    tile = _cheapest(view, strip, tiles, floats, cost)
+    total, tile = _cheapest(view, strip, threads, tiles, floats, cost)
     if tile is None:
         return None
     patch, dy = _patch(view, strip, tile), _dy(view, strip, tile)
@@ -178,19 +210,28 @@ def weight_gradient(view: View, style: Style) -> Tiling | None:
         "THREADS": threads,
         "MIN_BLOCKS": resident_blocks(threads, registers + SPARE_REGISTERS),
         "TEAMS": teams,
+        "SIDE_BY_SIDE": side > 1,
+        "ROW_PHASES": 1,
         "DEPTH": depth,
         "CHUNK": chunk,
         "OWN_ROWS": own_rows,
         "SLICES": slices,
     }
+    blocks = ceil_div(view.groups, side) * ceil_div(view.targets, teams * depth) * ceil_div(view.sources, chunk)
     return Tiling(
         "direct_weight_gradient",
         constants,
         (tile.samples, tile.rows, tile.strips * strip),
-        view.groups * ceil_div(view.targets, teams * depth) * ceil_div(view.sources, chunk),
+        blocks,
         overhead=(ROUND_COST + FETCH_COST * depth * own_rows * columns.size) / cost(tile),
         terms=ceil_div(math.prod(tile), slices) * strip,
+        cost=total * blocks,
     )
+
+
+def _fetch_cost(view: View, side: int) -> float:
+    """Return what a pixel's fetch costs. In a channels-last depthwise layer, only ``side`` lanes share each sector."""
+    return FETCH_COST + (SECTOR_COST * WARP / side if view.is_depthwise_nhwc else 0)
 
 
 def _depth(channels: int, most: int) -> int:
@@ -258,17 +299,22 @@ def _with_fewer_samples(tile: Tile) -> Iterator[Tile]:
 
 
 def _cheapest(
-    view: View, strip: int, tiles: Iterator[Tile], floats: Callable[[Tile], int], cost: Callable[[Tile], float]
-) -> Tile | None:
-    """Return the tile that covers the target at the least cost, counting the residency that a large one loses."""
+    view: View,
+    strip: int,
+    threads: int,
+    tiles: Iterator[Tile],
+    floats: Callable[[Tile], int],
+    cost: Callable[[Tile], float],
+) -> tuple[float, Tile | None]:
+    """Return the least cost of covering the target, and its tile. A large tile also costs residency."""
 
     def total(tile: Tile, size: int) -> float:
         count = ceil_div(view.batch, tile.samples) * ceil_div(view.rows.target, tile.rows)
         count *= ceil_div(view.columns.target, tile.strips * strip)
-        return count * cost(tile) * math.sqrt(max(1.0, size / USUAL_FLOATS))
+        return count * threads * cost(tile) * math.sqrt(max(1.0, size / USUAL_FLOATS / max(1, threads // THREADS)))
 
     fitting = ((total(tile, size), tile) for tile in tiles if (size := floats(tile)) <= MAX_FLOATS)
-    return min(fitting, default=(0.0, None))[1]
+    return min(fitting, default=(0.0, None))
 
 
 Lanes = Sequence[tuple[int, int, int, int]]  # The channel, sample, row and column that each lane of a warp reads.

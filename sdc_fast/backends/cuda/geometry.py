@@ -87,6 +87,10 @@ class View(NamedTuple):
     vectors: tuple[int, int]
 
     @property
+    def is_depthwise_nhwc(self) -> bool:
+        return self.channels_last and self.sources == self.targets == 1
+
+    @property
     def is_one_dimensional(self) -> bool:
         return self.rows.source == self.rows.target == self.rows.size == 1
 
@@ -143,5 +147,7 @@ class Tiling(NamedTuple):
     workers: int = 1
     overhead: float = 0.0
     terms: int = 0
+    # An estimate of all the threads' instructions, to compare tilings of one kernel by.
+    cost: float = 0.0
     # The kernel learns the sizes of the maps at run time.
     any_size: bool = False

@@ -17,6 +17,8 @@ MAX_SUM_TERMS = 2048
 SPARE_PARTIALS = 2**20
 # With fewer threads than this, a multiprocessor has under two warps for each scheduler.
 FEW_THREADS = 8 * WARP
+# The second style of a kernel makes more and smaller blocks, for about this many times the instructions.
+SECOND_STYLE_COST = 1.15
 # Beyond this, a tile's 32-bit coordinates could overflow.
 MAX_EXTENT = 2**29
 FINISH_THREADS = 256
@@ -29,13 +31,14 @@ class Launch(NamedTuple):
     blocks: int
     batch: int
     splits: int
+    multiprocessors: int
     # The source's height and width, and then the target's.
     sizes: tuple[int, int, int, int]
 
     @property
     def numbers(self) -> tuple[int, ...]:
         """What follows the pointers in the kernel's `Arguments`."""
-        return self.batch, self.splits, *self.sizes
+        return self.batch, self.splits, self.multiprocessors, *self.sizes
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,10 +50,9 @@ def variants(problem: Problem, which: Pass, multiprocessors: int) -> tuple[str, 
     styles = depthwise_nhwc.STYLES if general == "depthwise_nhwc-any" else direct.STYLES
     sized = _distinct(problem, which, styles, multiprocessors)
     names = list(sized)
-    if names:
-        first = sized[names[0]]
-        threads = _tiles(seen, first, problem.batch) * first.channel_blocks * first.constants["THREADS"]
-        if threads < FEW_THREADS * multiprocessors:  # The second style makes more threads.
+    if len(names) == 2:
+        first, second = (_occupancy(seen, tiling, problem.batch, multiprocessors) for tiling in sized.values())
+        if second > first * SECOND_STYLE_COST:
             names.reverse()
     if not winograd.takes(seen):
         return (*names, general)
@@ -79,7 +81,7 @@ def launches(problem: Problem, which: Pass, variant: str, multiprocessors: int) 
     program = _program(problem, seen, tiling)
     grid = _weight_gradient_grid if which == Pass.WEIGHT_GRADIENT else _convolution_grid
     blocks, splits = grid(problem, seen, tiling, multiprocessors)
-    launch = Launch(program, blocks, problem.batch, splits, sizes)
+    launch = Launch(program, blocks, problem.batch, splits, multiprocessors, sizes)
     if which != Pass.WEIGHT_GRADIENT:
         return (launch,)
     shares = max(1, min(FINISH_THREADS // WARP, FINISH_GRID_THREADS >> partial_sums(problem).bit_length()))
@@ -124,7 +126,7 @@ def _searched_tiling(seen: View, for_weight: bool, variant: str) -> Tiling | Non
     """The search for a tile takes milliseconds, and is shared by all problems with the same view."""
     if variant.startswith("direct"):
         style = direct.ANY_SIZE_STYLE if variant == "direct-any" else direct.STYLES[variant]
-        tiling = direct.weight_gradient(seen, style) if for_weight else direct.convolution(seen, style)
+        tiling = direct.tiling(seen, style, for_weight)
     else:
         most = depthwise_nhwc.ANY_SIZE_STYLE if variant == "depthwise_nhwc-any" else depthwise_nhwc.STYLES[variant]
         tiling = depthwise_nhwc.tiling(seen, most, for_weight)
@@ -133,6 +135,13 @@ def _searched_tiling(seen: View, for_weight: bool, variant: str) -> Tiling | Non
 
 def _tiles(seen: View, tiling: Tiling, batch: int) -> int:
     return math.prod(map(ceil_div, (batch, seen.rows.target, seen.columns.target), tiling.tile))
+
+
+def _occupancy(seen: View, tiling: Tiling, batch: int, multiprocessors: int) -> float:
+    """Return the share of the card that a tiling keeps busy, given a last partial wave or too few threads."""
+    blocks = ceil_div(_tiles(seen, tiling, batch), tiling.workers) * tiling.channel_blocks
+    waves = max(ceil_div(blocks, multiprocessors), FEW_THREADS / tiling.constants["THREADS"])
+    return blocks / (waves * multiprocessors)
 
 
 def _convolution_grid(problem: Problem, seen: View, tiling: Tiling, multiprocessors: int) -> tuple[int, int]:

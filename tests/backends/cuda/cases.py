@@ -50,6 +50,8 @@ SMALL = {
     "depthwise 5x5, strided": depthwise(4, (15, 68), 5, stride=2, batch=3, **HALF),
     "depthwise 13x13, rounded radii": depthwise(8, (15, 36), 13, batch=1),
     "depthwise 27x27 on a small map": depthwise(5, (6, 14), 27, radius=(13, 12, 5, 0, -1), **LAST, **BFLOAT),
+    "depthwise 11x11, side by side and strided": depthwise(13, (12, 9), 11, stride=2, batch=3, **LAST),
+    "dense, a stride that shares a factor with the dilation": dense(20, 20, 13, stride=(4, 3), dilation=(2, 1)),
     "depthwise, multiplier 2": depthwise(3, (9, 22), 7, multiplier=2, **LAST, **HALF),
     "depthwise_nhwc, pairs": depthwise(70, (9, 11), 3, **LAST, **HALF),
     "depthwise_nhwc, strided": depthwise(19, (13, 21), 5, stride=2, **LAST),

@@ -10,7 +10,8 @@ struct Index {
 
 // Shared with rig.py.
 struct State {
-  long long products, loaded_bytes;  // Counted by the kernel.
+  long long products[4];             // Counted by the kernel, for each of the four warp schedulers.
+  long long loaded_bytes;
   int backwards;                     // Run warps, and the lanes of each, from last to first.
   int skipped_barrier;               // A barrier to leave out, or 0.
   unsigned skipped_blocks;           // How many of the first blocks to leave out.
@@ -38,9 +39,10 @@ const unsigned* emulated_exchange(unsigned word);
 #define __syncthreads() emulated_barrier(__LINE__)
 #define meet(event) emulated_barrier(FIRST_EVENT + (event))
 #define __popc __builtin_popcount
+#define __ffs __builtin_ffs
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, value)
-#define fmaf(a, b, c) (++emulated.products, (a) * (b) + (c))
+#define fmaf(a, b, c) (++emulated.products[threadIdx.x / 32 % 4], (a) * (b) + (c))
 
 // Shared memory has a section of its own, so that each block can start with it full of NaN. AddressSanitizer puts no
 // guards around variables in such a section.

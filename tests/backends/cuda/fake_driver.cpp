@@ -51,7 +51,7 @@ int launch(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, u
   printf("{\"depth\": %d, \"context\": %zu, \"stream\": %zu, \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], "
          "\"shared\": %u, \"words\": [",
          depth, current(), stream, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes);
-  for (int i = 0; i < 12; ++i) printf("%zu%s", static_cast<Handle*>(parameters[0])[i], i < 11 ? ", " : "]}\n");
+  for (int i = 0; i < 13; ++i) printf("%zu%s", static_cast<Handle*>(parameters[0])[i], i < 12 ? ", " : "]}\n");
   fflush(stdout);
   return SUCCESS;
 }

@@ -29,7 +29,7 @@ _one_at_a_time = threading.RLock()
 
 class State(ctypes.Structure):
     _fields_ = (
-        ("products", ctypes.c_longlong),
+        ("products", ctypes.c_longlong * 4),
         ("loaded_bytes", ctypes.c_longlong),
         ("backwards", ctypes.c_int),
         ("skipped_barrier", ctypes.c_int),
@@ -42,8 +42,12 @@ class Record:
     """What one launch did."""
 
     launch: plans.Launch
-    products: int
+    scheduler_products: list[int]
     loaded_bytes: int
+
+    @property
+    def products(self):
+        return sum(self.scheduler_products)
 
 
 def simulated():
@@ -91,9 +95,9 @@ class Emulator:
         arguments = (ctypes.c_uint64 * (len(tensors) + len(launch.numbers)))(*pointers, *launch.numbers)
         with _one_at_a_time:
             state = State.in_dll(_runtime(), "emulated")
-            state.__init__(backwards=self.backwards, skipped_blocks=skipped_blocks, products=0, loaded_bytes=0)
+            state.__init__(backwards=self.backwards, skipped_blocks=skipped_blocks, products=(0,) * 4, loaded_bytes=0)
             _library(launch.program).launch(arguments, launch.blocks, launch.program.threads)
-            self.records.append(Record(launch, state.products, state.loaded_bytes))
+            self.records.append(Record(launch, list(state.products), state.loaded_bytes))
 
 
 @functools.cache

@@ -11,7 +11,7 @@
 extern "C" void launch(const void* arguments, unsigned blocks, unsigned threads);
 
 int main() {
-  constexpr int TENSORS = 6, NUMBERS = 6;
+  constexpr int TENSORS = 6, NUMBERS = 7;
   struct {
     long long blocks, threads, backwards, skipped_barrier, numbers[NUMBERS], bytes[TENSORS];
   } header;

@@ -53,7 +53,7 @@ class Sanitized(rig.Emulator):
         sizes = (-1 if tensor is None else tensor.nbytes for tensor in tensors)
         line = self.without[1] if self.without[0] == launch.program.kernel else 0
         header = struct.pack(
-            "16q", launch.blocks, launch.program.threads, self.backwards, line, *launch.numbers, *sizes
+            "17q", launch.blocks, launch.program.threads, self.backwards, line, *launch.numbers, *sizes
         )
         data = b"".join(ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in given)
         done = subprocess.run(_executable(launch.program), input=header + data, capture_output=True, env=ENVIRONMENT)

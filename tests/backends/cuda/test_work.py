@@ -70,6 +70,17 @@ def test_winograd_multiplies_only_the_points_that_a_filter_needs(layout):
         assert input_gradient == max(points * 32, 16 * 4) * 32 * tiles
 
 
+@pytest.mark.parametrize("which", [0, 2], ids=["forward", "weight gradient"])
+def test_each_scheduler_gets_its_share_of_wide_teams(which):
+    """Half the filters have no taps, so two of a block's four teams have nothing to do."""
+    case = dense(32, 32, 32, stride=2, batch=8, radius=(1, -1))
+    variant = "direct-wide"
+    with installed(Emulator(multiprocessors=1)) as card:
+        harness.check("cuda", case, variant, device=CPU)
+    by_scheduler = card.records[which].scheduler_products
+    assert min(by_scheduler) > 0.6 * max(by_scheduler)
+
+
 def test_a_large_kernel_on_a_small_map_multiplies_no_padding():
     forward, input_gradient, weight_gradient = _work(depthwise(1, 7, 13, batch=1, radius=6))
     assert forward.products == input_gradient.products == weight_gradient.products == 7**4
