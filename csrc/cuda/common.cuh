@@ -119,7 +119,7 @@ INLINE float element(const void* maps, Offset offset, bool wanted = true) {
   return widen(fetch<1>(static_cast<const T*>(maps), offset, wanted).at[0]);
 }
 
-// Start to read N floats if `at` is below `limit`, and otherwise leave `values` as they are. The test is one instruction,
+// Start to read N floats if `at` is below `limit`, and otherwise leave `values` alone. The test is one instruction,
 // and the compiler may not put the read off until the values are needed.
 template <int N>
 INLINE void load_below(float* values, const float* from, unsigned at, unsigned limit) {

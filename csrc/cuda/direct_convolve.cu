@@ -7,6 +7,7 @@
 //
 // Every warp works to one radius, so dead taps fall out of its loops. Forward, the filters are sorted and a team takes
 // the largest radius among its own. In the input gradient the filters are the source channels, and each brings its own.
+// `Job` in direct.cuh spreads the teams that have more to do over the schedulers.
 
 #include "direct.cuh"
 

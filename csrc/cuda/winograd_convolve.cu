@@ -3,10 +3,11 @@
 // read, so the pass is one launch.
 //
 // Forward, the unit's filters are sorted, and each point leaves out the rows that do not need it. In the input gradient
-// the filters are the source channels. They are sorted 32 at a time: those with no taps are never read, and a chunk of
-// radius 0 leaves out the outer points.
+// the filters are the source channels. They are sorted 32 at a time, in pairs if channels-last: those with no taps are
+// left out, and a chunk of radius 0 leaves out the outer points.
 
-#include "winograd.cuh"
+#include "winograd_loaders.cuh"
+#include "winograd_multipliers.cuh"
 
 constexpr int GROUP_SOURCES = TRANSPOSED ? GROUP_FILTERS : GROUP_CHANNELS;
 constexpr int GROUP_TARGETS = TRANSPOSED ? GROUP_CHANNELS : GROUP_FILTERS;
@@ -82,7 +83,8 @@ struct Kernels : Squares<3, 4> {
     const T* const first = anchor(static_cast<const T*>(args.other), weight_offset(filter, channel, 0));
     UNROLLED for (int at = 0; at < 4 * TAPS; at += VECTOR) {
       const bool exists = channel + channel_at(at) / VECTOR * VECTOR < GROUP_CHANNELS;
-      fill<VECTOR>(first + weight_offset(0, channel_at(at), tap_at(at)), !comes_with_centre(at), exists ? radius + 1 : 0,
+      const int innermost_ring = !comes_with_centre(at), live_rings = exists ? radius + 1 : 0;
+      fill<VECTOR>(first + weight_offset(0, channel_at(at), tap_at(at)), innermost_ring, live_rings,
                    [&](int i) -> float& { return value_at(at + i); });
     }
   }
@@ -196,7 +198,8 @@ struct Results {
       UNROLLED for (int down = 0; down < TILE; ++down) {
         row = anchor(row, down == 0 ? 0 : Target::offset(args, 0, 0, 1, 0));
         UNROLLED for (int across = 0; across < TILE; across += VECTOR) {
-          if (exist >> (down * TILE + across) & 1) store<VECTOR>(row + across * Target::PIXEL_PITCH, values[down] + across);
+          if (!(exist >> (down * TILE + across) & 1)) continue;
+          store<VECTOR>(row + across * Target::PIXEL_PITCH, values[down] + across);
         }
       }
     });
@@ -209,7 +212,8 @@ INLINE void multiply(const Arguments& args, float* memory) {
     multiplier.clear();
     for_stretches(args, unit, [&](const Stretch& stretch) {
       if constexpr (TRANSPOSED) {
-        const int needed = multiplier.is_inner() ? stretch.chunks : stretch.outer_chunks, idle = stretch.chunks - needed;
+        const int needed = multiplier.is_inner() ? stretch.chunks : stretch.outer_chunks;
+        const int idle = stretch.chunks - needed;
         if (needed > 0) multiplier.template multiply<ROWS, ROWS>(ROWS, needed);
         if (idle > 0) multiplier.template multiply<0, 0>(0, idle);
       } else {

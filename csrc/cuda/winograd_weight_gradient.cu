@@ -1,11 +1,12 @@
-// Partial sums of the weight and bias gradients of dense and grouped 3x3 layers, by Winograd's F(3x3, 4x4): the tiles of
+// Partial sums of the weight and bias gradients of dense and grouped 3x3 layers, by Winograd's F(3x3, 4x4): tiles of
 // dy take the kernel's part. winograd.cuh has the plan, and finish.cu adds the splits up.
 //
 // A unit is 32 filters by 32 channels of one group, over one split's share of the tiles. Its filters are sorted, and
 // each point leaves out the rows that do not need it. The outer taps of a filter of radius 0 are then left with
 // meaningless sums, which finish.cu never reads.
 
-#include "winograd.cuh"
+#include "winograd_loaders.cuh"
+#include "winograd_multipliers.cuh"
 
 constexpr int FILTER_PANELS = ceil_div(GROUP_FILTERS, PANEL), CHANNEL_PANELS = ceil_div(GROUP_CHANNELS, PANEL);
 // Filters are dealt out to the lanes. Channels keep their order, and so come in whole vectors.
@@ -69,10 +70,11 @@ struct Gradients : Squares<TILE, 4> {
     clear();
     const int rows = tile.sample < Offset(args.batch) ? Target::height(args) - tile.row : 0;
     const Offset corner = Target::offset(args, tile.sample, 0, tile.row, tile.column);
+    const T* const gradient = static_cast<const T*>(args.other);
     with_pixel_vector(Target::width(args), [&](auto vector) {
       constexpr int PIXELS = decltype(vector)::VALUE;
       UNROLLED for (int square = 0; square < 4; square += FILTER_VECTOR) {
-        const T* row = static_cast<const T*>(args.other) + (corner + filters[square] * Target::offset(args, 0, 1, 0, 0));
+        const T* row = gradient + (corner + filters[square] * Target::offset(args, 0, 1, 0, 0));
         const int own_rows = wanted >> square & ((1 << FILTER_VECTOR) - 1) ? rows : 0;
         UNROLLED for (int down = 0; down < TILE; ++down) {
           row = anchor(row, down == 0 ? 0 : Target::offset(args, 0, 0, 1, 0));

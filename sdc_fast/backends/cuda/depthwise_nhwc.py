@@ -11,6 +11,8 @@ MAX_STEP = 2
 MAX_PADDING = 16
 # Registers for addresses and loads in flight.
 SPARE_REGISTERS = 48
+# And for the addresses of rows, when their distance is known only at run time.
+ANY_SIZE_REGISTERS = 24
 
 # The most rows and columns of a tile. Common map sizes are multiples of 7 or 8. A large tile loads each value fewer
 # times; a small one leaves room for more threads, unless the taps fill the registers anyway.
@@ -36,6 +38,7 @@ def tiling(view: View, most: tuple[int, int], for_weight: bool) -> Tiling | None
     halved = vector == 2 or columns.shift(1) > 1
     height, width = _length(rows, most[0]), _length(columns, most[1] // 2 if halved else most[1])
     registers = vector * (view.taps + height * width + 2 * columns.span(width)) + SPARE_REGISTERS
+    registers += 0 if columns.fixed else ANY_SIZE_REGISTERS
     constants = {
         "THREADS": THREADS,
         "MIN_BLOCKS": resident_blocks(THREADS, registers),
