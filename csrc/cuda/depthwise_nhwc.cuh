@@ -62,15 +62,23 @@ INLINE void read_channels(float* values, const T* address, bool wanted) {
   UNROLLED for (int v = 0; v < VECTOR; ++v) values[v] = widen(pack.at[v]);
 }
 
+// A row that is `down` from `base`. If the width is not known, its pixels need an anchor of their own.
+template <class Tensor, class Element>
+INLINE Element* row_at(const Arguments& args, Element* base, int down) {
+  const Offset offset = Tensor::offset(args, 0, 0, down, 0);
+  return TARGET_W ? base + offset : anchor(base, afresh(offset));
+}
+
 // Call visit(row, column, address, inside) for each pixel of a tile in one channel of the target.
 template <class Element, class Visit>
 INLINE void for_pixels(const Arguments& args, Element* target, Corner tile, int channel, Visit visit) {
   Element* const base = anchor(target, Target::offset(args, tile.sample, channel, tile.row, tile.column));
   UNROLLED for (int row = 0; row < TILE_H; ++row) {
+    Element* const first = row_at<Target>(args, base, row);
     UNROLLED for (int column = 0; column < TILE_W; ++column) {
       const bool inside = (row == 0 || WHOLE_TILES_DOWN || Target::has_row(args, tile.row + row)) &&
                           (column == 0 || WHOLE_TILES_ACROSS || Target::has_column(args, tile.column + column));
-      visit(row, column, base + Target::offset(args, 0, 0, row, column), inside);
+      visit(row, column, first + column * Target::PIXEL_PITCH, inside);
     }
   }
 }
@@ -94,11 +102,12 @@ INLINE void slide(Constant<RADIUS>, const Arguments& args, Corner tile, int chan
   const T* const base = anchor(args.source, Source::offset(args, tile.sample, channel, row_shift, column_shift));
   UNROLLED for (int from = TOP; from <= BOTTOM; ++from) {
     if (ONE_DOWN && !Source::has_row(args, from)) continue;
+    const T* const first = row_at<Source>(args, base, from);
     float window[WINDOW][VECTOR];
     UNROLLED for (int i = 0; i < WINDOW; ++i) {
       const bool inside = wanted && on_source<Rows>(from, row_shift, Source::height(args), TARGET_H, TILE_H) &&
                           on_source<Columns>(LEFT + i, column_shift, Source::width(args), TARGET_W, TILE_W);
-      read_channels(window[i], base + Source::offset(args, 0, 0, from, LEFT + i), inside);
+      read_channels(window[i], first + (LEFT + i) * Source::PIXEL_PITCH, inside);
     }
     UNROLLED for (int row = 0; row < TILE_H; ++row) {
       const int reach = TRANSPOSED ? row + PADDING_H - from * STRIDE_H : from + PADDING_H - row * STRIDE_H;

@@ -59,6 +59,7 @@ INLINE void for_stretches(const Arguments& args, Unit unit, Visit visit) {
 // One filter's kernels in four neighbouring channels: scaled, with zeros for dead taps, and flipped if TRANSPOSED.
 struct Kernels : Squares<3, 4> {
   static constexpr int VECTOR = gcd(GROUP_CHANNELS, 4), CENTRE = TAPS / 2;
+  static constexpr bool CACHED = true;
   float scales[2];
   bool whole;
 

@@ -9,6 +9,8 @@ enum Spread { ALONG_K, ADJACENT, SCATTERED };
 // A thread's share of one chunk: COUNT squares of N x N values, on their way to the points.
 template <int N, int COUNT>
 struct Squares {
+  // Whether the loads mostly hit L2. They then start later, and keep out of the way of those that have further to go.
+  static constexpr bool CACHED = false;
   float loaded[COUNT][N][N];
   float columns[COUNT][N][SIDE];  // Each column, at the points of the vertical axis.
 
@@ -148,8 +150,10 @@ struct Feed {
   // `load(next)` starts the chunk's loads.
   template <class Load>
   INLINE void push(bool starts_unit, unsigned new_slot, bool new_with_outer, Load load) {
-    if (active) load(next);
-    if (started) meet(FIRST_HALF_WRITTEN), write_second_half(starts_unit);
+    if (active && !Loaded::CACHED) load(next);
+    if (started) meet(FIRST_HALF_WRITTEN);
+    if (active && Loaded::CACHED) load(next);
+    if (started) write_second_half(starts_unit);
     if (active) next.prepare(), next.transform_columns();
     started = true, slot = new_slot, with_outer = new_with_outer;
     if (active) next.template write<0, SPREAD>(memory, slot, with_outer);

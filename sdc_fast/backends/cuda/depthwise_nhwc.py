@@ -6,6 +6,8 @@ from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, r
 # A thread keeps every tap of its channels in registers: one channel of 9x9, or two of 5x5.
 MAX_TAPS = 81
 MAX_PAIRED_TAPS = 25
+# With more taps than this, a large tile leaves too few registers for sizes that are known only at run time.
+MAX_ANY_SIZE_TAPS = 49
 # Larger steps leave neighbouring pixels too few values in common.
 MAX_STEP = 2
 MAX_PADDING = 16
@@ -29,7 +31,7 @@ def tiling(view: View, most: tuple[int, int], for_weight: bool) -> Tiling | None
         if max(axis.stride, axis.dilation) > MAX_STEP or max(axis.padding, axis.reach) > MAX_PADDING:
             return None
     if view.taps > MAX_PAIRED_TAPS:
-        most = STYLES["depthwise_nhwc"]
+        most = STYLES["depthwise_nhwc" if columns.fixed or view.taps <= MAX_ANY_SIZE_TAPS else "depthwise_nhwc-small"]
     # Pairs of 16-bit values fill a whole 128-byte line with one warp's load.
     vector = 2 if view.element_bytes == 2 and view.groups % 2 == 0 and view.taps <= MAX_PAIRED_TAPS else 1
     # Half a warp of lanes still reads whole sectors, and wastes less on a channel count such as 144.

@@ -124,8 +124,12 @@ def _barriers():
 @pytest.mark.parametrize(("kernel", "barrier"), list(_barriers()))
 def test_leaving_out_any_barrier_gives_a_wrong_result(kernel, barrier):
     """The two orders do expose a missing barrier: each one that is there is missed."""
-    names = {"depthwise": "depthwise_nhwc, pairs", "winograd": "winograd, channels-last"}
-    case = SMALL[names.get(kernel.partition("_")[0], "dense, channels-last, strided")]
+    case = {
+        "direct": SMALL["dense, channels-last, strided"],
+        "winograd": SMALL["winograd, channels-last"],
+        "depthwise": SMALL["depthwise_nhwc, pairs"],
+        "finish": SMALL["depthwise_nhwc, pairs"].but(batch=16),  # Enough for several splits.
+    }[kernel.partition("_")[0]]
     with pytest.raises(AssertionError, match=r"beside a largest magnitude|AddressSanitizer|runtime error"):
         for backwards in (False, True):
             with rig.installed(Sanitized(backwards, without=(kernel, barrier))):
