@@ -96,10 +96,11 @@ class _LeftToTheLayer:
 
 def _constructor(own: Any, drawing: bool) -> Any:
     """Libraries build new layers as ``type(layer)(...)``, such as LoRA's factors. Those must not draw unasked."""
+    takes_options = drawing and own in CONVOLUTIONS
 
     @functools.wraps(own.__init__)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs and own in CONVOLUTIONS}
+        options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs and takes_options}
         state = self.__dict__["_sdc_fast"] = State()
         own.__init__(self, *args, **kwargs)
         attach(self, state)

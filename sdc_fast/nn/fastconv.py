@@ -124,7 +124,7 @@ def _class_is_custom(layer: FastConv) -> bool:
 
 
 def run_rerouted(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run a forward pass that is not ours, with its convolution drawn or accelerated."""
+    """Run a forward pass that is not ours, with its convolution drawn or accelerated. Pickles name this function."""
     state = state_of(layer)
     if state is None:
         return forward(*args, **kwargs)
@@ -204,22 +204,24 @@ def _own_convolution(mode: Reroute, plain: Callable[..., Tensor], input: Any, we
 
 
 def _warn_of_no_draw(layer: FastConv) -> None:
+    state = layer._sdc_fast
+    if state.warned:
+        return
+    message = (
+        f"{state.name or 'the layer'} ({type(layer).__name__}) draws nothing: its forward pass made no convolution "
+        "with a weight of its own shape"
+    )
     if torch.compiler.is_dynamo_compiling():
         from sdc_fast._core import while_compiling
 
-        while_compiling.call(_warn_once, layer._sdc_fast, type(layer).__name__)
+        while_compiling.call(_warn, message)
     else:
-        _warn_once(layer._sdc_fast, type(layer).__name__)
-
-
-def _warn_once(state: State, class_name: str) -> None:
-    if not state.warned:
         state.warned = True
-        warnings.warn(
-            f"{state.name or 'the layer'} ({class_name}) draws nothing: its forward pass made no convolution with a "
-            "weight of its own shape",
-            stacklevel=2,
-        )
+        _warn(message)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def _wrap_patch(layer: FastConv, forward: Any) -> Any:

@@ -25,9 +25,9 @@ from sdc_fast._compat import (
     running_node,
 )
 
-# How many generator states a layer remembers: those that await their recomputation, and those that have had it and
-# may belong to a retained graph. Then how many calls it remembers for one state.
-MAX_PENDING, MAX_REPEATED, MAX_TIES = 8192, 64, 256
+# How many generator states a layer remembers: those that await their recomputation, and those that may yet have one,
+# as in a retained graph. Then how many calls it remembers for one state.
+MAX_PENDING, MAX_POSSIBLE, MAX_TIES = 8192, 256, 256
 
 
 def region() -> tuple[bool, Any]:
@@ -67,7 +67,7 @@ class History:
 
     def __init__(self) -> None:
         self._pending: OrderedDict[Hashable, list[Call]] = OrderedDict()
-        self._repeated: OrderedDict[Hashable, list[Call]] = OrderedDict()
+        self._possible: OrderedDict[Hashable, list[Call]] = OrderedDict()
         self._latest: Call | None = None
         self._compiled: deque[Call] = deque(maxlen=MAX_TIES)
 
@@ -77,12 +77,12 @@ class History:
             return rate
         key = _generator_state(device)
         if not in_backward_pass():
-            _trim(self._repeated, MAX_REPEATED)
+            _trim(self._possible, MAX_POSSIBLE)
             self._remember(key, Call(rate))
             return rate
-        calls = self._pending.pop(key, None) or self._repeated.get(key)
+        calls = self._pending.pop(key, None) or self._possible.get(key)
         if calls:
-            self._repeated[key] = calls
+            self._possible[key] = calls
             first = calls[0] if len({call.rate for call in calls}) == 1 else _being_repeated(calls)
             if first is None:
                 raise _changed(name)
@@ -108,8 +108,11 @@ class History:
             self._compiled.append(call)
 
     def _remember(self, key: Hashable, call: Call) -> None:
-        calls = self._pending.pop(key, None) or self._repeated.pop(key, [])
-        self._pending[key], self._latest = [*calls[-MAX_TIES:], call], call
+        calls = self._pending.pop(key, None) or self._possible.pop(key, [])
+        # Other hooks, such as those that offload activations, seldom belong to a checkpoint.
+        awaited = any(each.in_function or each.checkpoint for each in (*calls[-1:], call))
+        (self._pending if awaited else self._possible)[key] = [*calls[-MAX_TIES:], call]
+        self._latest = call
         _trim(self._pending, MAX_PENDING)
 
 

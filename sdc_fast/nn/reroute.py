@@ -74,7 +74,7 @@ def active_mode(layer: nn.Module) -> Reroute | None:
 
 
 def watch_children(layer: nn.Module) -> None:
-    """Add the hooks by which a `Reroute` knows that a child module is running."""
+    """Add the hooks by which a `Reroute` knows that a child module is running. Pickles name them."""
     for child in _descendants(layer):
         if _child_begins not in child._forward_pre_hooks.values():
             child.register_forward_pre_hook(_child_begins, prepend=True)

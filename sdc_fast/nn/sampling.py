@@ -1,16 +1,14 @@
 """`sampling`: switches the draw on or off apart from a model's mode."""
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from sdc_fast.nn.base import check_model
-from sdc_fast.nn.state import drawing_states
-
-_LOCK = threading.Lock()
+from sdc_fast.nn.state import Block, state_of
 
 
 @contextlib.contextmanager
@@ -23,18 +21,16 @@ def sampling(model: nn.Module, enabled: bool = True) -> Iterator[None]:
         ...     torch.equal(layer(x), layer(x))
         False
     """
-    states = set(drawing_states([check_model(model)]))
-    if enabled and not any(state.current_rate for state in states):
+    states = [state for state in map(state_of, check_model(model).modules()) if state is not None and state.draws]
+    # A compiled graph that read the rates would be compiled anew for each.
+    if enabled and not torch.compiler.is_dynamo_compiling() and not any(state.current_rate for state in states):
         cause = "every current_rate is 0; see sdc_fast.summary(model)" if states else "the model has no converted layer"
         warnings.warn(f"sampling will draw nothing: {cause}", stacklevel=3)
-    block = object()  # The newest open block decides. Blocks of different threads may end in any order.
-    with _LOCK:
-        for state in states:
-            state.blocks[block] = state.sampling = bool(enabled)
+    block = Block(bool(enabled))
+    for state in states:
+        state.blocks.append(block)
     try:
         yield
     finally:
-        with _LOCK:
-            for state in states:
-                del state.blocks[block]
-                state.sampling = next(reversed(state.blocks.values()), None)
+        for state in states:
+            state.blocks.remove(block)  # Blocks of different threads may end in any order.

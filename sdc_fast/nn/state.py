@@ -45,6 +45,13 @@ def tuning_class(rate: float) -> float:
     return 0.1 if rate < 0.2 else 0.3 if rate < 0.4 else 0.5
 
 
+class Block:
+    """One `sampling` block."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+
+
 class State:
     """All that a converted or accelerated layer holds, as its one attribute ``_sdc_fast``.
 
@@ -62,8 +69,7 @@ class State:
         self.name = ""  # In the model, for messages.
         vars(self).update(stored)
         self.current_rate, self.tuning_rate = self.rate * self.factor, tuning_class(self.rate)
-        self.blocks: dict[object, bool] = {}  # The open `sampling` blocks, oldest first.
-        self.sampling: bool | None = None  # What the newest of them says. None follows the layer's mode.
+        self.blocks: list[Block] = []  # Those that are open. The last decides.
         self.warned = False
         self.history = recompute.History()
         self.token: Any = None  # Names this state inside a compiled graph, which other layers may share.
@@ -102,15 +108,16 @@ class State:
             self.kind, self.fixed_address = kind, _replays_graphs(kind[2])
 
     def would_draw(self, training: bool) -> bool:
-        return self.draws and (training if self.sampling is None else self.sampling)
+        last = self.blocks[-1:]  # In one step, since another thread may end its block.
+        return self.draws and (last[0].enabled if last else training)
 
     def rings(self, training: bool, weight: Tensor) -> RingTable | None:
         """Return the table for the draw of the call that is being made, or None if it draws nothing."""
         if not self.draws:
             return None
+        draws = self.would_draw(training) if self.blocks else training
         if not torch.compiler.is_compiling():
-            return self._eager_rings(training if self.sampling is None else self.sampling, weight)
-        draws = self.would_draw(training)
+            return self._eager_rings(draws, weight)
         if self.token is not None and not is_exporting() and recompute.is_involved_in_any_mode():
             torch.ops.sdc_fast.check_recomputation.default(self.token, draws)
         if not draws:

@@ -12,29 +12,13 @@ import sdc_fast
 from sdc_fast.nn import fastconv
 from tests.nn.models import LAYERS, assert_same, images
 
-QUICK = [
-    "torchvision:resnet18",
-    "torchvision:mobilenet_v2",
-    "torchvision:shufflenet_v2_x0_5",
-    "torchvision:squeezenet1_1",
-    "torchvision:regnet_y_400mf",
-    "torchvision:mnasnet0_5",
-    "torchvision:efficientnet_b0",
-    "torchvision:googlenet",
-    "convnext_atto",
-    "mixnet_s",
-    "ghostnet_050",
-    "mobilevit_xxs",
-    "edgenext_xx_small",
-    "pvt_v2_b0",
-    "dla46x_c",
-    "repghostnet_050",
-    "starnet_s050",
-    "efficientvit_b0",
-    "inception_next_atto",
-    "tf_mobilenetv3_small_075",
-]
-LARGE = ["torchvision:resnet50", "torchvision:densenet121", "resnest14d", "skresnet18", "fastvit_t8", "hrnet_w18_small"]
+QUICK = ["torchvision:resnet18", "torchvision:shufflenet_v2_x0_5", "convnext_atto", "tf_mobilenetv3_small_075"]
+OTHERS = """
+    torchvision:mobilenet_v2 torchvision:squeezenet1_1 torchvision:regnet_y_400mf torchvision:mnasnet0_5
+    torchvision:efficientnet_b0 torchvision:googlenet torchvision:resnet50 torchvision:densenet121 mixnet_s ghostnet_050
+    mobilevit_xxs edgenext_xx_small pvt_v2_b0 dla46x_c repghostnet_050 starnet_s050 efficientvit_b0 inception_next_atto
+    resnest14d skresnet18 fastvit_t8 hrnet_w18_small nf_regnet_b0 resnetv2_50x1_bit
+""".split()  # noqa: SIM905
 
 
 def build(name):
@@ -45,7 +29,7 @@ def build(name):
     return torchvision.models.get_model(name.removeprefix("torchvision:"), num_classes=10, **options)
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in LARGE)])
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in OTHERS)])
 def test_keeps_its_outputs_and_keys_and_trains_a_step(name):
     model, x = build(name).eval(), images(2, 3, (64, 64))
     with torch.no_grad():

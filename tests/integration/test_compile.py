@@ -259,6 +259,31 @@ def test_convert_modes_and_revert_reach_a_compiled_model():
     assert torch.equal(sdc_fast.revert(forward).train()(x), wanted)
 
 
+def test_a_sampling_block_inside_a_compiled_function():
+    model = small_model("cpu").eval()
+    scheduler = sdc_fast.RateScheduler(model, lambda step: 1 / (step + 1))
+
+    def difference(x):
+        with sdc_fast.sampling(model):
+            drawn = model(x)
+        return drawn - model(x)
+
+    forward, counter = compiled(difference, "eager")
+    for _ in range(2):
+        assert_same(step(model, images(), forward=forward)[:2], step(model, images(), forward=difference)[:2])
+        scheduler.step()
+    assert counter.frame_count == 1
+
+
+def test_a_forward_pass_that_is_compiled_as_a_patch():
+    layer, x = sdc_fast.convert(nn.Conv2d(8, 8, 3), 0.5), images(2, 8)
+    twin = oracle(layer)
+    layer.forward, counter = compiled(layer.forward, "eager")
+    for _ in range(2):
+        assert_same(step(layer, x), step(twin, x))
+    assert counter.frame_count == 1
+
+
 def custom_model():
     torch.manual_seed(0)
     patched = nn.Conv2d(8, 8, 3)
@@ -269,7 +294,9 @@ def custom_model():
     )
 
 
-@pytest.mark.parametrize(("drawing", "backend"), [(True, "cpu"), (False, "cpu"), (False, "auto")])
+@pytest.mark.parametrize(
+    ("drawing", "backend"), [(True, "cpu"), (False, "auto"), pytest.param(False, "cpu", marks=pytest.mark.exhaustive)]
+)
 def test_subclasses_patches_and_other_ranks_make_one_graph(drawing, backend):
     model, x = sdc_fast.accelerate(custom_model(), backend=backend), images(2, 8, (12, 13))
     if drawing:
@@ -289,7 +316,7 @@ def test_a_subclass_inside_a_compiled_checkpoint():
     assert_same(step(layer, x, forward=forward), step(layer, x))
 
 
-@pytest.mark.parametrize("where", ["before", "after"])
+@pytest.mark.parametrize("where", ["before", pytest.param("after", marks=pytest.mark.exhaustive)])
 def test_a_subclass_that_breaks_the_graph(where):
     class Breaking(nn.Conv2d):
         def forward(self, x):
@@ -358,11 +385,10 @@ def test_eager_layers_inside_a_compiled_region_keep_their_kernels_from_the_compi
         spy = lambda *args, method=method: compiling.append(torch.compiler.is_compiling()) or method(*args)  # noqa: E731
         monkeypatch.setattr(Passes, name, spy)
     x, w, radius, _, _, dy = harness.operands(harness.Case())
-    convolve = torch.compiler.disable(call.convolve, recursive=False)
     levels, rings = encode(2, x.requires_grad_(), w, radius, None, None)
 
     def run():
-        y = convolve(x, w, None, levels, rings, ((1, 1), (1, 1), (1, 1), 1, "cpu"))
+        y = call._convolve_eagerly(x, w, None, levels, rings, ((1, 1), (1, 1), (1, 1), 1, "cpu"))
         return y, *torch.autograd.grad(y, x, dy)
 
     left_eager = torch.compiler.disable(run, recursive=False)

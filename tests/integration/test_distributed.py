@@ -9,18 +9,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from timm.layers import Conv2dSame
 from torch import nn
 
 import sdc_fast
-from tests.nn.models import assert_same, images, on_cpu_backends, oracle, small_model
+from tests.nn.models import Wrapped, assert_same, images, on_cpu_backends, oracle, small_model
 
 RANKS, STEPS = 2, 3
 WRAPPERS = ("ddp", "fsdp2")
 
 
 def build(backend):
-    model = nn.Sequential(small_model(backend), sdc_fast.MixConv2d(4, (1, 3), backend=backend), Conv2dSame(4, 4, 2))
+    model = nn.Sequential(small_model(backend), sdc_fast.MixConv2d(4, (1, 3), backend=backend), Wrapped(4, 4, 3))
     sdc_fast.accelerate(model, backend=backend)
     return model, sdc_fast.RateScheduler(model, lambda step: (step + 1) / (STEPS + 1))
 

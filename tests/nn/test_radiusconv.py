@@ -80,6 +80,13 @@ def test_an_edit_reaches_the_next_export_and_the_next_call(edit):
     assert_uses(layer, RADII)
 
 
+def test_an_edit_reaches_the_next_strict_export():
+    layer = RadiusConv2d(8, 8, 5)
+    for radius in (1, 0):
+        layer.radius.fill_(radius)
+        assert_same([torch.export.export(layer, (X,), strict=True).module()(X)], [reference(layer, X, [radius] * 8)])
+
+
 def test_an_edit_before_backward_leaves_it_alone():
     layer = RadiusConv2d(8, 8, 5, radius=RADII, backend="cpu")
     wanted = step(layer, X)

@@ -154,13 +154,15 @@ def test_a_checkpoint_that_does_not_restore_the_generator_is_refused(use_reentra
 
 
 def test_a_layer_keeps_few_calls_and_no_activation(monkeypatch):
-    monkeypatch.setattr(recompute, "MAX_REPEATED", 3)
+    monkeypatch.setattr(recompute, "MAX_POSSIBLE", 3)
     model, _ = build()
     for _ in range(6):
         x = images(2, 8).requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            model(x)
         non_reentrant(model, x).sum().backward()
     history, activation = model[0]._sdc_fast.history, weakref.ref(x)
     del x
     gc.collect()
     assert activation() is None
-    assert (len(history._pending), len(history._repeated)) == (0, 4)
+    assert (len(history._pending), len(history._possible)) == (0, 4)
