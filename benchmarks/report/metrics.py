@@ -107,6 +107,11 @@ def control(case: Record) -> float | None:
     return first["median"] / again["median"] if first else None
 
 
+def last_tested(results: Record) -> Record:
+    """Return the last run that ran the GPU tests, whose verdict replaces earlier ones, or an empty record."""
+    return next((run for run in reversed(results["runs"].values()) if run.get("tests")), {})
+
+
 def peaks(results: Record) -> Record:
     """Return the highest that any of the file's runs measured, or an empty record."""
     found = [run["peaks"] for run in results["runs"].values() if run.get("peaks")]

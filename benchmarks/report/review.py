@@ -72,11 +72,8 @@ def _host_targets(results: Record) -> str:
 
 def _failures(results: Record) -> dict[str, tuple[str, str]]:
     """Return the last line and the whole text of each failed test and case."""
-    found = {
-        name: (text.strip().rpartition("\n")[2], text)
-        for run in results["runs"].values()
-        for name, text in (run.get("failures") or {}).items()
-    }
+    tests = metrics.last_tested(results).get("failures") or {}
+    found = {name: (text.strip().rpartition("\n")[2], text) for name, text in tests.items()}
     for name, case in results["cases"].items() if metrics.all_cases(results) else ():
         if case["status"] == "failed":
             found[name] = case["reason"], "\n".join(case.get("errors") or ())

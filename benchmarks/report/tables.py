@@ -27,8 +27,9 @@ def machine(results: Record) -> str:
     if peaks := metrics.peaks(results):
         flops = "".join(f"{value / 1e9:,.0f} GFLOP/s in {name}, " for name, value in peaks["flops"].items())
         lines.append(f"- Measured peaks: {flops}{peaks['bytes'] / 1e9:,.0f} GB/s from main memory.")
-    for key, words in (("compiled", "Compiled beforehand"), ("tests", "GPU tests")):
-        lines += [f"- {words}: {run[key]}." for run in runs if run.get(key)]
+    lines += [f"- Compiled beforehand: {run['compiled']}." for run in runs if run.get("compiled")]
+    if tested := metrics.last_tested(results):
+        lines.append(f"- GPU tests: {tested['tests']}.")
     return "\n".join(lines)
 
 

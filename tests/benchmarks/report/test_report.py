@@ -106,7 +106,8 @@ def test_surface_puts_the_worst_layout_first(found):
 
 
 def test_problems_are_listed_and_their_tracebacks_kept(found):
-    found["runs"]["r"]["failures"] = {"test_a": "first\nlast"}
+    found["runs"]["r"] |= {"tests": "1 failed", "failures": {"test_since_mended": "wrong"}}
+    found["runs"]["later"] = {"tests": "1 failed", "failures": {"test_a": "first\nlast"}}
     listed = ["- Skipped: no card (cases: 1)", "- FAILED, test_a: last", "- FAILED, 15: it broke"]
     assert review.problems(found).splitlines() == listed
     assert "first\nlast" in review.tracebacks(found) and "line 1\nit broke" in review.tracebacks(found)
