@@ -64,6 +64,16 @@ def test_auto_runs_a_large_depthwise_layer_on_kernels_in_evaluation(launches):
     assert launches
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, Conv2dSame])
+def test_a_watched_call_is_torchs_own_whatever_the_backend(kind, launches):
+    plain, x = kind(4, 8, 3), images(2, 4)
+    layer = accelerate(copy.deepcopy(plain), backend="cpu")
+    found, wanted = (torch.func.vmap(torch.func.grad(lambda x, m=m: m(x).square().sum()))(x) for m in (layer, plain))
+    assert torch.equal(found, wanted)
+    assert torch.equal(torch.export.export(layer, (x,)).module()(x), plain(x))
+    assert not launches
+
+
 def test_the_default_rule_takes_every_spatial_convolution():
     others = [nn.Conv2d(8, 8, 4, stride=4), nn.Conv1d(1, 1, 2), nn.Conv2d(8, 8, 3, dtype=torch.complex64)]
     model = nn.Sequential(*plain_model(), *others, nn.ConvTranspose2d(8, 8, 3))

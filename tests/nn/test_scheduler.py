@@ -169,8 +169,8 @@ def test_a_captured_graph_sees_new_rates_and_its_backward_does_not(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_follows_the_schedule_and_draws_anew():
-    layer, x = SDConv2d(16, 256, 3, rate=0.8, bias=False).cuda(), images(2, 16).cuda()
+def test_a_cuda_graph_follows_the_schedule_and_draws_anew(backend, device):
+    layer, x = SDConv2d(16, 256, 3, rate=0.8, bias=False, backend=backend).to(device), images(2, 16, device=device)
     scheduler = RateScheduler(layer, schedules.linear(1))
     layer(x)
     graph = torch.cuda.CUDAGraph()
