@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sdc_fast._core.problem import Problem, Sizes
-from sdc_fast.backends.base import Pass, allocator, ceil_div, round_up
+from sdc_fast.backends.base import Pass, allocator, ceil_div, needs_wide_offsets, round_up
 from sdc_fast.backends.triton import device
 from sdc_fast.backends.triton.launch import Kernel, Launch
 from sdc_fast.backends.triton.layer import LayerConstants
@@ -206,7 +206,7 @@ def _largest_tile(problem: Problem, which: Pass) -> tuple[int, int, int]:
     channels, filters = problem.group_channels, problem.group_filters
     depths = ((channels,), (filters,), (channels, filters))[which]
     if problem.channels_last and all(depth * itemsize % 16 == 0 for depth in depths):
-        return 128, 128, line
+        return 128, 64 if which != Pass.WEIGHT_GRADIENT and needs_wide_offsets(problem) else 128, line
     return 64, 128, 32  # Maps are gathered element by element, with an address each.
 
 
