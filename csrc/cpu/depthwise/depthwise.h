@@ -110,8 +110,7 @@ class SlidingTask {
     for (Index b = 0; b < k.blocks(); ++b) {
       int radius = p.radii ? -1 : p.outer_ring();
       for (Index i = 0; i < p.group_filters && radius < p.outer_ring(); ++i) {
-        const IntVec radii = k.radii_in(sample, b, i);
-        for (int lane = 0; lane < kLanes; ++lane) radius = std::max(radius, radii[lane]);
+        radius = std::max(radius, largest_lane(k.radii_in(sample, b, i)));
       }
       if (windows_.empty() || windows_.back().radius != radius) windows_.push_back({b, 0, radius});
       ++windows_.back().count;

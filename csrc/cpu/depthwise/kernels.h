@@ -5,6 +5,12 @@
 
 namespace sdc {
 
+inline std::int32_t largest_lane(IntVec values) {
+  std::int32_t largest = values[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = std::max(largest, values[lane]);
+  return largest;
+}
+
 // They are held as [block][filter]([channel][tap][kLanes], then the bias).
 class Kernels {
  public:
@@ -12,12 +18,14 @@ class Kernels {
   static Index floats_of_block(const Layer& l) { return checked_size({l.group_filters, floats_of_filter(l)}); }
 
   Kernels(const Problem& problem, const Taps& taps, Channels groups)
-      : p(problem),
+      : kernel(problem.taps() * kLanes),
+        filter(floats_of_filter(problem)),
+        block(floats_of_block(problem)),
+        p(problem),
         taps_(taps),
-        groups_(groups),
-        kernel(p.taps() * kLanes),
-        filter(floats_of_filter(p)),
-        block(floats_of_block(p)) {}
+        groups_(groups) {}
+
+  const Index kernel, filter, block;  // The floats of each.
 
   Index blocks() const { return groups_.blocks(); }
   Index floats() const { return blocks() * block; }
@@ -65,7 +73,7 @@ class Kernels {
     }
   }
 
-  // Copies the kernels with the taps that are dead in this sample zeroed. Other radii need no second selection.
+  // Copies the kernels with the taps that are dead in this sample zeroed.
   void select_sample(Index sample, const float* from, float* to) const {
     for (Index b = 0; b < blocks(); ++b) {
       for (Index i = 0; i < p.group_filters; ++i, from += kLanes, to += kLanes) {
@@ -102,9 +110,6 @@ class Kernels {
   const Problem& p;
   const Taps& taps_;
   const Channels groups_;
-
- public:
-  const Index kernel, filter, block;  // The floats of each.
 };
 
 // Adds `from` to `to`, and zeroes it.

@@ -5,8 +5,6 @@
 // gradients, and adds up the weight gradient as a spectrum. What noise.h doubts is summed directly.
 #pragma once
 
-#include <optional>
-
 #include "../depthwise.h"
 #include "plane.h"
 
@@ -16,22 +14,22 @@ namespace sdc::fft {
 class Block {
  public:
   // The gradients of the kernels, and after them of the biases, are added to `gradients` if that is not null.
-  Block(const Problem& problem, const Tiling& tiling, const Taps& taps, bool backward, Index block, float* gradients)
+  Block(const Problem& problem, const Tiling& tiling, const Kernels& kernels, bool backward, float* gradients)
       : p(problem),
         t(tiling),
-        taps_(taps),
+        k(kernels),
         backward_(backward),
         result_(backward ? p.dx : p.y),
-        channels_(Channels{0, p.groups}.part({block * kLanes, (block + 1) * kLanes})),
+        channels_(k.members(1)),
         gradients_(gradients),
         plane_(t),
         rows_(t, std::max(t.most_rows(), t.down.taps().span.size())),
         partner_rows_(t, gradients ? t[0].results.rows.size() : 0),
-        kernel_({p.taps(), kLanes}),
+        weights_({result_.data != nullptr, k.floats()}),
+        selected_({result_.data && p.per == Per::kSample, k.floats()}),
         spectrum_({result_.data != nullptr, plane_.points(), kComplex}),
         sum_({gradients != nullptr, plane_.points(), kComplex}) {
-    if (p.bias.data)
-      load_maps(p.bias, 0, channels_, Maps::by_pixel(reinterpret_cast<float*>(&bias_), p.bias.bounds(), kLanes));
+    if (result_.data) k.load(weights_);
   }
 
   void run(Span tiles) {
@@ -39,7 +37,7 @@ class Block {
       const Tile tile = t[i];
       if (i == tiles.begin || (p.per == Per::kSample && tile.image != sample_)) {
         finish_run();
-        load_kernels(tile.image);
+        transform_kernels(tile.image);
       }
       prefetch(tile, i + 1 < tiles.end ? t[i + 1] : Tile{});
       correlate(i, tile);
@@ -59,16 +57,14 @@ class Block {
     return Maps::by_pixel(data, {{0, p.down.kernel}, {0, p.across.kernel}}, kLanes);
   }
 
-  void load_kernels(Index sample) {
-    sample_ = sample, widest_ = -1, radii_ = IntVec{} - 1;
-    for (Index lane = 0; lane < channels_.count; ++lane) {
-      radii_[lane] = p.radius(sample, channels_[lane], 0);
-      widest_ = std::max(widest_, radii_[lane]);
-    }
+  // The kernels of the current sample, and then the biases.
+  float* kernels() const { return p.per == Per::kSample ? selected_ : weights_; }
+
+  void transform_kernels(Index sample) {
+    sample_ = sample, radii_ = k.radii_in(sample, 0, 0);
     if (!result_.data) return;
-    load_maps(p.w, 0, channels_, Maps::by_pixel(kernel_, p.w.bounds(), kLanes));
-    taps_.select(kernel_, kLanes, radii_);
-    kernel_sizes_ = plane_.analyse_rows(kernel_maps(kernel_), t.down.taps(), t.across.taps(), rows_);
+    if (p.per == Per::kSample) k.select_sample(sample, weights_, selected_);
+    kernel_sizes_ = plane_.analyse_rows(kernel_maps(kernels()), t.down.taps(), t.across.taps(), rows_);
     plane_.analyse_columns(rows_, t.down.taps(), spectrum_);
     gain_ = square_root(plane_.normalise(spectrum_).largest) * float(plane_.points());
   }
@@ -86,41 +82,45 @@ class Block {
 
   void correlate(Index index, const Tile& tile) {
     const Rect biased = p.dbias.data ? t.share_of_sources(index) : Rect{};
-    const Patch source(backward_ ? p.y : p.x, channels_, tile.sources | biased);
-    source.load(tile.image);
+    const Patch patch(backward_ ? p.y : p.x, channels_, tile.sources | biased);
+    patch.load(tile.image);
+    const Maps loaded = patch.maps(tile.image), sources = cropped(loaded, tile.sources);
     const bool drops = backward_ && must_drop_lanes(p.y, radii_);
     const bool sums_on_the_way = !drops && biased.rows == tile.sources.rows && biased.cols == tile.sources.cols;
-    if (p.dbias.data && !sums_on_the_way) add_bias_gradient(sum_of(cropped(source.maps(tile.image), biased)));
-    if (drops) drop_lanes(source.maps(tile.image), radii_);
-    const Maps sources = cropped(source.maps(tile.image), tile.sources);
+    if (p.dbias.data && !sums_on_the_way) add_bias_gradient(sum_of(cropped(loaded, biased)));
+    if (drops) drop_lanes(loaded, radii_);
     const Placement down = t.down.sources(tile.results.rows), across = t.across.sources(tile.results.cols);
     const Sizes sizes = plane_.analyse_rows(sources, down, across, rows_);
     if (p.dbias.data && sums_on_the_way) add_bias_gradient(sizes.sum);
     const Faint faint(sources, sizes);
     if (gradients_) join_run(index, tile, sizes, faint);
-    const Placement result_rows = t.down.results(tile.results.rows), result_cols = t.across.results(tile.results.cols);
-    const Vec energy = plane_.correlate_columns(rows_, down, result_rows, result_.data ? +spectrum_ : nullptr,
-                                                gradients_ ? &partner_rows_ : nullptr, sum_);
+    const Vec energy =
+        plane_.correlate_columns(rows_, down, t.down.results(tile.results.rows), result_.data ? +spectrum_ : nullptr,
+                                 gradients_ ? &partner_rows_ : nullptr, sum_);
     if (!result_.data) return;
+    const Vec terms = with_resonance(size_of_terms(sizes, kernel_sizes_, p.taps()), sizes, gain_, 2 * plane_.points());
+    write_results(tile, sources, faint, Floor(terms, energy));
+  }
 
-    const Patch result(result_, channels_, tile.results);
-    Floor floor(with_resonance(size_of_terms(sizes, kernel_sizes_, p.taps()), sizes, gain_, 2 * plane_.points()),
-                energy);
+  void write_results(const Tile& tile, const Maps& sources, const Faint& faint, Floor floor) {
+    const auto [rows, cols] = tile.results;
+    const Patch patch(result_, channels_, tile.results);
+    const Maps results = patch.maps(tile.image);
+    const Vec bias = load(k.bias_of(kernels(), 0));
     const IntVec largest =
-        plane_.synthesise_rows(rows_, result_rows, result_cols, result.maps(tile.image), floor, bias_);
+        plane_.synthesise_rows(rows_, t.down.results(rows), t.across.results(cols), results, floor, bias);
     if (!floor.is_negligible(largest)) {
-      sum_results(sources, result.maps(tile.image), tile.results);
+      sum_results(sources, results, tile.results);
     } else if (!faint.where.rows.empty()) {
-      const Rect readers{t.down.readers(tile.results.rows, faint.where.rows),
-                         t.across.readers(tile.results.cols, faint.where.cols)};
-      const Vec reach = faint.sum * kernel_sizes_.peak();
-      const Vec limit = reach + 2 * floor.height() + 0x1p-22f * bits_as<Vec>(magnitude(bias_));
+      // A result that reads only faint values lies within this of the bias, with the rounding of both.
+      const Vec limit =
+          faint.sum * kernel_sizes_.peak() + 2 * floor.height() + 0x1p-22f * bits_as<Vec>(magnitude(bias));
       const IntVec asked = (faint.sum > 0) & (kernel_sizes_.largest != 0);
-      sum_results(sources, result.maps(tile.image), Faint::find(result.maps(tile.image), readers, [&](Vec value) {
-                    return asked & (magnitude(value - bias_) <= magnitude(limit));
-                  }));
+      const auto doubtful = [&](Vec value) { return asked & (magnitude(value - bias) <= magnitude(limit)); };
+      const Rect readers{t.down.readers(rows, faint.where.rows), t.across.readers(cols, faint.where.cols)};
+      sum_results(sources, results, find_pixels(results, readers, doubtful));
     }
-    result.store(tile.image);
+    patch.store(tile.image);
   }
 
   // Transforms the rows of the input, which the weight gradient correlates with the output gradient.
@@ -129,8 +129,8 @@ class Block {
     x.load(tile.image);
     const Sizes partner = plane_.analyse_rows(x.maps(tile.image), t.down.results(tile.results.rows),
                                               t.across.results(tile.results.cols), partner_rows_);
-    if (run_.tiles.size() == kRegionsPerSum || run_.sources.is_torn_by(source) || run_.partners.is_torn_by(partner))
-      finish_run();
+    const bool torn = run_.sources.is_torn_by(source) || run_.partners.is_torn_by(partner);
+    if (torn || run_.tiles.size() == kRegionsPerSum) finish_run();
     if (run_.tiles.empty()) std::fill_n(+sum_, plane_.points() * kComplex, 0.0f);
     run_.tiles = run_.tiles | Span{index, index + 1};
     run_.terms = hypotenuse(run_.terms, size_of_terms(source, partner, tile.results.area()));
@@ -142,8 +142,8 @@ class Block {
     const Run run = std::exchange(run_, {});
     if (run.tiles.empty()) return;
     const Placement down = t.down.taps(), across = t.across.taps();
-    const Scratch found({p.taps(), kLanes});
-    std::fill_n(+found, p.taps() * kLanes, 0.0f);
+    const Scratch found({k.floats()});
+    std::fill_n(+found, k.floats(), 0.0f);
     const Maps maps = kernel_maps(found);
     Rows rows(t, down.span.size());
     const Vec energy = plane_.normalise(sum_).sum;
@@ -157,17 +157,20 @@ class Block {
     const bool has_faint = any(run.faint > 0);
     for (Index y = down.span.begin; y < down.span.end; ++y) {
       for (Index x = across.span.begin; x < across.span.end; ++x) {
-        const IntVec live = radii_ >= taps_.ring(y * p.across.kernel + x), size = magnitude(load(maps.at(y, x)));
+        const IntVec live = radii_ >= int(p.ring(y, x)), size = magnitude(load(maps.at(y, x)));
         largest = larger(largest, size & live);
-        if (has_faint && any(live & (run.faint > 0) & (size <= limit)))
+        if (has_faint && any(live & (run.faint > 0) & (size <= limit))) {
           doubtful = doubtful | Rect{{y, y + 1}, {x, x + 1}};
+        }
       }
     }
-    if (!floor.is_negligible(largest)) doubtful = {p.down.window(widest_), p.across.window(widest_)};
+    if (!floor.is_negligible(largest)) doubtful = live_window();
     if (!doubtful.rows.empty()) sum_gradients(run.tiles, cropped(maps, doubtful));
-    taps_.select(found, kLanes, radii_);
-    for (Index i = 0; i < p.taps() * kLanes; i += kLanes) store(gradients_ + i, load(gradients_ + i) + load(found + i));
+    if (p.per == Per::kSample) k.select_sample(sample_, found, found);
+    move_sums(found, gradients_, k.floats());
   }
+
+  Rect live_window() const { return {p.down.window(largest_lane(radii_)), p.across.window(largest_lane(radii_))}; }
 
   static Vec sum_of(const Maps& maps) {
     Vec total{};
@@ -180,18 +183,22 @@ class Block {
   }
 
   void add_bias_gradient(Vec sum) const {
-    float* total = gradients_ + p.taps() * kLanes;
+    float* total = k.bias_of(gradients_, 0);
     store(total, load(total) + sum);
   }
 
+  Slide direct(const Phase& down, const Phase& across, const Maps& sources, const Maps& results, float* taps) const {
+    return {down, across, sources, results, 1, 1, 0, taps, 0, 0, p.across.kernel * kLanes, k.bias_of(taps, 0), 0};
+  }
+
   // The direct sum for a rectangle of results.
-  void sum_results(const Maps& sources, const Maps& results, Rect rect) {
+  void sum_results(const Maps& sources, const Maps& results, Rect rect) const {
     if (rect.rows.empty()) return;
     const Phases phases(p.down, p.across, rect, backward_);
+    const Rect live = live_window();
     for (const Phase& down : phases.rows) {
       for (const Phase& across : phases.cols) {
-        slide<false>({down.only_taps(p.down.window(widest_)), across.only_taps(p.across.window(widest_)), sources,
-                      results, 1, 1, 0, kernel_, 0, 0, p.across.kernel * kLanes, reinterpret_cast<float*>(&bias_), 0});
+        slide<false>(direct(down.only_taps(live.rows), across.only_taps(live.cols), sources, results, kernels()));
       }
     }
   }
@@ -199,15 +206,14 @@ class Block {
   // The direct sum over some tiles for a rectangle of the weight gradient.
   void sum_gradients(Span tiles, const Maps& gradient) const {
     const auto [rows, cols] = gradient.rect;
-    const Scratch own({p.taps() + 1, kLanes});
+    const Scratch own({k.floats()});
     for (Index i = tiles.begin; i < tiles.end; ++i) {
       const Tile tile = t[i];
       const Patch dy(p.y, channels_, tile.sources), x(p.x, channels_, tile.results);
       dy.load(tile.image), x.load(tile.image);
-      std::fill_n(+own, (p.taps() + 1) * kLanes, 0.0f);
-      slide<true>({p.down.forward(tile.sources.rows).only_taps(rows),
-                   p.across.forward(tile.sources.cols).only_taps(cols), x.maps(tile.image), dy.maps(tile.image), 1, 1,
-                   0, own, 0, 0, p.across.kernel * kLanes, own + p.taps() * kLanes, 0});
+      std::fill_n(+own, k.floats(), 0.0f);
+      const Phase down = p.down.forward(tile.sources.rows), across = p.across.forward(tile.sources.cols);
+      slide<true>(direct(down.only_taps(rows), across.only_taps(cols), x.maps(tile.image), dy.maps(tile.image), own));
       for (Index y = rows.begin; y < rows.end; ++y) {
         for (Index x = cols.begin; x < cols.end; ++x) {
           const Vec before = i == tiles.begin ? Vec{} : load(gradient.at(y, x));
@@ -219,17 +225,16 @@ class Block {
 
   const Problem& p;
   const Tiling& t;
-  const Taps& taps_;
+  const Kernels& k;
   const bool backward_;
   const View& result_;
   const Channels channels_;
   float* const gradients_;
   Plane plane_;
   Rows rows_, partner_rows_;
-  const Scratch kernel_, spectrum_, sum_;
-  Vec bias_{}, gain_{};  // The most by which the kernel amplifies a frequency.
+  const Scratch weights_, selected_, spectrum_, sum_;
+  Vec gain_{};  // The most by which the kernel amplifies a frequency.
   IntVec radii_{};
-  int widest_ = -1;
   Index sample_ = 0;
   Sizes kernel_sizes_;
   Run run_;
@@ -250,49 +255,49 @@ class FftPlan : public Plan {
   }
 
  private:
-  static constexpr double kProductsPerCost = 1.2;  // As many take as long as a unit of a tiling's cost, there and back.
+  // So many direct products take as long as a transform and its inverse, for each unit of a tiling's cost.
+  static constexpr double kProductsPerCost = 1.2;
 
   // A direct sum is the faster where the radii leave few taps, and only it lets nothing through an idle one.
   static bool suits(const Problem& p, const Tiling& tiling) {
     int widest = -1;
-    double products = 0, blocks = 0;
-    for (Index first = 0; first < p.groups; first += kLanes, ++blocks) {
+    double taps = 0;  // The mean that a block slides.
+    for (Index first = 0; first < p.groups; first += kLanes) {
       int radius = -1;
       for (Index i = first; i < std::min(first + kLanes, p.groups) && radius < p.outer_ring(); ++i) {
         radius = std::max(radius, p.widest(i));
       }
-      products += double(p.batch) * p.down.out * p.across.out * p.live_taps(radius);
+      taps += double(p.live_taps(radius)) / ceil_div(p.groups, kLanes);
       widest = std::max(widest, radius);
     }
-    const bool cut = products < 0.5 * blocks * p.batch * p.down.out * p.across.out * p.taps();
-    return !(cut && products < kProductsPerCost * blocks * tiling.cost()) && !has_idle_tap(p, {0, p.groups}, widest);
+    const double products = taps * p.batch * p.down.out * p.across.out;
+    if (2 * taps < p.taps() && products < kProductsPerCost * tiling.cost()) return false;
+    return !has_idle_tap(p, {0, p.groups}, widest);
   }
 
   static void run(const Problem& p, const Tiling& tiling, bool backward) {
     const Taps taps(p);
-    const Index blocks = ceil_div(p.groups, kLanes), floats = (p.taps() + 1) * kLanes;
+    const Index blocks = ceil_div(p.groups, kLanes), floats = Kernels::floats_of_block(p);
     // Each part of a block's tiles transforms the kernels anew, so there are no more than the threads need.
     Index parts = 1;
     while (parts < tiling.count() && !deals_evenly(blocks * parts, p.threads)) ++parts;
     const Scratch shared({p.dw.data && parts > 1, blocks, parts, floats});
-    const auto store_gradients = [&](Index block, float* sums) {
-      const Channels filters = Channels{0, p.groups}.part({block * kLanes, (block + 1) * kLanes});
-      store_maps(p.dw, 0, filters, Maps::by_pixel(sums, p.w.bounds(), kLanes));
-      if (p.dbias.data)
-        store_maps(p.dbias, 0, filters, Maps::by_pixel(sums + p.taps() * kLanes, p.bias.bounds(), kLanes));
+    const auto kernels_of = [&](Index block) {
+      return Kernels(p, taps, Channels{0, p.groups}.part({block * kLanes, (block + 1) * kLanes}));
     };
     parallel_for(p.threads, blocks * parts, [&](Index i) {
-      const Index task = dealt(i, blocks * parts, p.threads), block = task / parts;
+      const Index task = dealt(i, blocks * parts, p.threads);
+      const Kernels kernels = kernels_of(task / parts);
       const Scratch own({p.dw.data && parts == 1, floats});
       float* sums = !p.dw.data ? nullptr : parts == 1 ? own : shared + task * floats;
       if (sums) std::fill_n(sums, floats, 0.0f);
-      Block(p, tiling, taps, backward, block, sums).run(share(tiling.count(), parts, task % parts));
-      if (sums && parts == 1) store_gradients(block, sums);
+      Block(p, tiling, kernels, backward, sums).run(share(tiling.count(), parts, task % parts));
+      if (sums && parts == 1) kernels.store_gradients(sums);
     });
     if (!p.dw.data || parts == 1) return;
     parallel_for(p.threads, blocks, [&](Index block) {
       sum_parts(shared + block * parts * floats, floats, parts, floats);
-      store_gradients(block, shared + block * parts * floats);
+      kernels_of(block).store_gradients(shared + block * parts * floats);
     });
   }
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "../../core/guard.h"
+#include "../kernels.h"
 
 namespace sdc::fft {
 
@@ -97,9 +98,7 @@ class Floor {
 
   // Whether all is finite, and the floor of every lane is far enough below the largest result of any.
   bool is_negligible(IntVec largest) const {
-    std::int32_t top = 0;
-    for (int lane = 0; lane < kLanes; ++lane) top = std::max(top, largest[lane]);
-    const float limit = bits_as<float>(top) * kMostScaleOverResults;
+    const float limit = bits_as<float>(largest_lane(largest)) * kMostScaleOverResults;
     return limit < INFINITY && !any(scale_ > bits_as<std::int32_t>(limit));
   }
 
@@ -110,12 +109,23 @@ class Floor {
   IntVec scale_;
 };
 
+// The least rectangle with every pixel for which `test` marks a lane.
+template <class F>
+Rect find_pixels(const Maps& maps, Rect within, F test) {
+  Rect found{};
+  for (Index y = within.rows.begin; y < within.rows.end; ++y) {
+    for (Index x = within.cols.begin; x < within.cols.end; ++x) {
+      if (any(test(load(maps.at(y, x))))) found = found | Rect{{y, y + 1}, {x, x + 1}};
+    }
+  }
+  return found;
+}
+
 // The values of a tile that lie under a gap in magnitude, or so far under the largest that there may be one.
 struct Faint {
   Vec sum{};     // Of their magnitudes.
   Rect where{};  // Holds those of every lane. Empty if there are none.
 
-  Faint() = default;
   Faint(const Maps& maps, const Sizes& sizes) {
     // Bit i stands for the exponent i below the largest, and the last bit for all the lower ones too.
     const auto bit = [top = sizes.largest >> 23](IntVec size) SDC_LAMBDA {
@@ -128,32 +138,25 @@ struct Faint {
       return seen & ~((near & ~(near + 1)) & 0x7fffffff);
     };
     const auto [rows, cols] = maps.rect;
-    // The extremes are known, and a few rows usually fill in the exponents between them.
+    // The extremes are known, and a few values usually fill in the exponents between them. Rows are taken from both
+    // ends in turn, so that an empty region does not all come first.
+    constexpr Index kRun = 64;
     Bits seen = bit(sizes.largest) | bit(bits_as<IntVec>(sizes.under_least + 1));
-    for (Index y = rows.begin; y < rows.end; ++y) {
-      if (!any(bits_as<IntVec>(under_gap(seen)))) return;
-      const float* from = maps.at(y, cols.begin);
-      for (Index x = 0; x < cols.size(); ++x) seen |= bit(magnitude(load(from + x * maps.pixel)));
+    for (Index i = 0; i < rows.size(); ++i) {
+      const Index y = i % 2 ? rows.end - 1 - i / 2 : rows.begin + i / 2;
+      for (Index first = cols.begin; first < cols.end; first += kRun) {
+        if (!any(bits_as<IntVec>(under_gap(seen)))) return;
+        const float* from = maps.at(y, first);
+        for (Index x = std::min(kRun, cols.end - first); x--; from += maps.pixel) seen |= bit(magnitude(load(from)));
+      }
     }
     const Bits faint = under_gap(seen);
     if (!any(bits_as<IntVec>(faint))) return;
-    where = find(maps, maps.rect, [&](Vec value) SDC_LAMBDA {
+    where = find_pixels(maps, maps.rect, [&](Vec value) SDC_LAMBDA {
       const IntVec found = (bit(magnitude(value)) & faint) != 0;
       sum += bits_as<Vec>(magnitude(value) & found);
       return found;
     });
-  }
-
-  // The least rectangle with every pixel for which `test` marks a lane.
-  template <class F>
-  static Rect find(const Maps& maps, Rect within, F test) {
-    Rect found{};
-    for (Index y = within.rows.begin; y < within.rows.end; ++y) {
-      for (Index x = within.cols.begin; x < within.cols.end; ++x) {
-        if (any(test(load(maps.at(y, x))))) found = found | Rect{{y, y + 1}, {x, x + 1}};
-      }
-    }
-    return found;
   }
 };
 

@@ -154,45 +154,48 @@ struct Tile {
 
 class Tiling {
  public:
-  Tiling(const Layer& layer, bool backward)
-      : down(layer.down, backward),
-        across(layer.across, backward),
-        choice_(choosing::choose(layer, down, across)),
-        column(choice_.down.factors, false),
-        row(choice_.across.factors, true),
-        per_image_(choice_.down.tiles * choice_.across.tiles),
-        count_(layer.batch * per_image_) {}
+  Tiling(const Layer& layer, bool backward) : Tiling(layer, {layer.down, backward}, {layer.across, backward}) {}
 
-  Index count() const { return count_; }
-  Index most_rows() const {
-    return std::min(column.length(), std::max(down.size(), down.sources({0, down.size()}).span.size()));
-  }
-  double cost() const { return choice_.cost; }
+  const Correlation down, across;
+  const Line column, row;
 
+  Index count() const { return batch_ * tiles_down_ * tiles_across_; }
+  // The most rows of sources or results in a tile.
+  Index most_rows() const { return std::min(column.length(), std::max(down.size(), down.source_count())); }
+  double cost() const { return cost_; }
+
+  // The first tile has the most results along both axes.
   Tile operator[](Index i) const {
-    const Index columns = choice_.across.tiles, own = i % per_image_;
-    const Rect results{share(down.size(), choice_.down.tiles, own / columns),
-                       share(across.size(), columns, own % columns)};
-    return {i / per_image_, results, {down.sources(results.rows).span, across.sources(results.cols).span}};
+    const Rect results = share_of(i, down.size(), across.size());
+    return {i / (tiles_down_ * tiles_across_),
+            results,
+            {down.sources(results.rows).span, across.sources(results.cols).span}};
   }
 
   // A part of an image's sources for each of its tiles, with no overlap.
-  Rect share_of_sources(Index i) const {
-    const Index columns = choice_.across.tiles, own = i % per_image_;
-    return {share(down.source_count(), choice_.down.tiles, own / columns),
-            share(across.source_count(), columns, own % columns)};
+  Rect share_of_sources(Index i) const { return share_of(i, down.source_count(), across.source_count()); }
+
+ private:
+  Tiling(const Layer& layer, const Correlation& rows, const Correlation& cols)
+      : Tiling(layer.batch, rows, cols, choosing::choose(layer, rows, cols)) {}
+
+  Tiling(Index batch, const Correlation& rows, const Correlation& cols, const choosing::Choice& choice)
+      : down(rows),
+        across(cols),
+        column(choice.down.factors, false),
+        row(choice.across.factors, true),
+        batch_(batch),
+        tiles_down_(choice.down.tiles),
+        tiles_across_(choice.across.tiles),
+        cost_(choice.cost) {}
+
+  Rect share_of(Index i, Index height, Index width) const {
+    return {share(height, tiles_down_, i / tiles_across_ % tiles_down_),
+            share(width, tiles_across_, i % tiles_across_)};
   }
 
-  const Correlation down, across;
-
- private:
-  const choosing::Choice choice_;
-
- public:
-  const Line column, row;
-
- private:
-  const Index per_image_, count_;
+  const Index batch_, tiles_down_, tiles_across_;
+  const double cost_;
 };
 
 }  // namespace sdc::fft
