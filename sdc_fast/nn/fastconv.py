@@ -139,7 +139,7 @@ def run_rerouted(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwarg
             mode.region = outer
     draws = state.would_draw(layer.training)
     accelerated = state.accelerated and not (is_exporting() or torch.jit.is_tracing())
-    if not (draws or accelerated or (state.draws and not is_exporting() and recompute.is_involved_in_any_mode())):
+    if not (draws or accelerated or (state.draws and not is_exporting() and recompute.involved)):
         return forward(*args, **kwargs)
     if layer._modules and not compiling:  # Children may have been added since.
         watch_children(layer)

@@ -40,12 +40,14 @@ def is_involved() -> bool:
     return in_autograd_function() or pack_hook() is not None or in_backward_pass()
 
 
-def is_involved_in_any_mode() -> bool:
-    """`is_involved`, which a compiled graph asks once, as it is traced."""
-    if torch.compiler.is_dynamo_compiling():
-        from sdc_fast._core import while_compiling
+def __getattr__(name: str) -> bool:
+    """Offer `is_involved` as the attribute ``involved``, for code that the compiler may trace.
 
-        return while_compiling.call(is_involved)
+    The compiler reads a module's attribute again before each run of a graph. So a graph that was made outside a
+    checkpoint is not reused inside one.
+    """
+    if name != "involved":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return is_involved()
 
 

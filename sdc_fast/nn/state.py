@@ -118,7 +118,7 @@ class State:
         draws = self.would_draw(training) if self.blocks else training
         if not torch.compiler.is_compiling():
             return self._eager_rings(draws, weight)
-        if self.token is not None and not is_exporting() and recompute.is_involved_in_any_mode():
+        if self.token is not None and not is_exporting() and recompute.involved:
             torch.ops.sdc_fast.check_recomputation.default(self.token, draws)
         if not draws:
             return None

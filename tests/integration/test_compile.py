@@ -157,7 +157,9 @@ def test_recomputation_uses_the_same_radii(how, backend):
 def test_a_compiled_layer_inside_an_eager_checkpoint_is_right_or_refused(reentrant, compiler):
     layer, x = sdc_fast.SDConv2d(3, 8, 3, rate=0.8, backend="cpu"), images()
     scheduler = sdc_fast.RateScheduler(layer, lambda step: 1 / (step + 1))
-    forward = functools.partial(checkpoint, compiled(layer, compiler)[0], use_reentrant=reentrant)
+    graph = compiled(layer, compiler)[0]
+    step(layer, x, forward=graph)  # What is compiled outside a checkpoint has no check, and must not serve inside one.
+    forward = functools.partial(checkpoint, graph, use_reentrant=reentrant)
     for _ in range(3):
         assert_same(step(layer, x, forward=forward), step(oracle(layer), x))
         scheduler.step()
