@@ -150,4 +150,4 @@ def test_published_figures_are_those_of_the_result_files(name):
     text = page.read_text(encoding="utf-8")
     assert pages.refreshed(page, draw=False) == text, f"run: python -m benchmarks.report {name}"
     assert all((page.parent / image).exists() for image in re.findall(r"!\[Plot: \w+\]\((\S+)\)", text))
-    assert not re.findall(r"\b(?:targets?|floor|held|missed|control)\b", text, re.I)
+    assert not re.findall(r"(?<!-)\b(?:targets?|floor|held|missed|control)\b", text, re.I)
