@@ -62,6 +62,7 @@ def _scores(study: Record, variant: str) -> dict[str, object]:
         "Test %": _cell(accuracies(runs, "test"), len(runs)),
         "Gain": _cell(gains(study, variant, "test"), len(runs), "+.2f"),
         "Test % after `update_bn`": _cell(accuracies(runs, "recalibrated"), len(runs)),
+        "Change by `update_bn`": _cell(_changes(runs, "test", "recalibrated"), len(runs), "+.2f"),
         "Gain after `update_bn`": _cell(gains(study, variant, "recalibrated"), len(runs), "+.2f"),
         "Test loss": _cell([run["test"]["loss"] for run in runs], len(runs), ".3f"),
         "Train %": _cell(accuracies(runs, "train"), len(runs)),

@@ -41,7 +41,7 @@ def test_old_and_new_runs_report_together_and_the_old_file_is_untouched(images, 
     main(["activation", str(folder), f"--data={images}", "--device=cpu"])
     main(["tables", str(folder)])
     (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("| No regulariser"))
-    assert row.count("(1 of 2)") == 1  # Only the new run has a score after update_bn.
+    assert row.count("(1 of 2)") == 2  # Only the new run has a score after update_bn.
     assert (folder / "none-seed0.json").read_bytes() == (HERE / "stopped/sgd/none-seed0.json").read_bytes()
 
 
@@ -56,7 +56,7 @@ def test_old_and_new_runs_report_together_and_the_old_file_is_untouched(images, 
                 "| `exact` (Eq. 1) | 42.88 ± 0.43 | -1.98 ± 0.64 |",
             ],
         ),
-        (["finetune"], ["| `ramped` | 3 | 55.33 ± 1.25 | -2.77 ± 0.98 | 55.53 ± 1.53 | -2.73 ± 0.98 |"]),
+        (["finetune"], ["| `ramped` | 3 | 55.33 ± 1.25 | -2.77 ± 0.98 | 55.53 ± 1.53 | +0.20 ± 0.93 | -2.73 ± 0.98 |"]),
         (["epoch-cpu", "epoch-masked"], ["pad-4 crops", "| `masked` | 2.30988, 2.33085, 2.32064, 2.29983, 2.31097 |"]),
     ],
 )

@@ -42,9 +42,10 @@ def test_tables_give_standard_errors_and_paired_gains_before_and_after_update_bn
     shutil.copy(tmp_path / "none-seed0.json", tmp_path / "none-seed0 (copy).json")
     main(["tables", str(tmp_path)])
     text = unpadded(tmp_path / "tables.md")
-    assert "| No regulariser | 3 | 60.00 ± 5.77 | | 80.00 ± 2.89 | | 0.400 ± 0.058 | 100.00 ± 0.00 | 92.59 |" in text
-    assert "| Structured DropConnect (linear) | 2 | 57.00 ± 6.00 | +2.00 ± 1.00 | 78.50 ± 3.00 | +1.00 ± 0.50 |" in text
-    assert "| Cutout | 1 | 40.00 | -10.00 | 70.00 | -5.00 | 0.600 | 100.00 | |" in text
+    assert "| No regulariser | 3 | 60.00 ± 5.77 | | 80.00 ± 2.89 | +20.00 ± 2.89 | | 0.400 ± 0.058 |" in text
+    assert "| 100.00 ± 0.00 | 92.59 |" in text
+    assert "(linear) | 2 | 57.00 ± 6.00 | +2.00 ± 1.00 | 78.50 ± 3.00 | +21.50 ± 3.00 | +1.00 ± 0.50 |" in text
+    assert "| Cutout | 1 | 40.00 | -10.00 | 70.00 | +30.00 | -5.00 | 0.600 | 100.00 | |" in text
     assert "2,000 training and 1,000 test images from a test" in text
     with Image.open(tmp_path / "tables.png") as plot:
         colours = {colour for _, colour in plot.convert("RGB").getcolors(1 << 24)}
