@@ -1,16 +1,16 @@
 """Fit the prices of the CPU rule to this machine, and write them into the package for the build that runs here.
 
 python -m benchmarks.sweep.fit
-ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 python -m benchmarks.sweep.fit --times runs/passes-avx2.jsonl
+ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 python -m benchmarks.sweep.fit --times runs/fit-avx2
 
-The timings are kept, a shape on each line. A later run times only the shapes that they lack, and fits to them all.
+The prices come from each pass of each algorithm. The leads come from whole calls, on further shapes whose estimates are
+close. The timings are kept: a later run times only the shapes that they lack, and fits to them all.
 """
 
 import argparse
 import json
 import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +18,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from benchmarks.run.timing import FLOOR_SECONDS
+from benchmarks.run.timing import FLOOR_RATIO, FLOOR_SECONDS
 from benchmarks.sweep.passes import time_passes
 from benchmarks.sweep.shapes import Shape, shapes
+from benchmarks.sweep.steps import time_choices
+from sdc_fast.backends import cpu
 from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cpu import rule
 from sdc_fast.backends.cpu.work import Counts
@@ -32,10 +34,14 @@ OUTLIER = 0.15
 MASKED_TOO_HIGH_WEIGHT, OURS_TOO_LOW_WEIGHT = 4.0, 1.5
 # An algorithm matters only where it is near the best. Elsewhere it counts this much.
 CONTENDER, FAR_BEHIND_WEIGHT = 2.0, 0.1
-# A lead is set as if our kernels were this much slower than measured, and each shape below the floor then cost as much
-# as giving up a factor of e on this many shapes.
-CAUTION, PENALTY = 1.03, 6.0
-LEADS = [step / 50 for step in range(55, 200)]
+# The choice is in doubt if `masked`'s estimate over ours lies between these.
+CLOSE = (0.5, 1.8)
+# A shape below the floor is as bad as giving up a factor of e on this many. Timings are noisy, so that cost sets in
+# gradually, between these shares of the floor's allowance.
+PENALTY, RAMP = 12.0, (0.4, 1.6)
+# A kind of layer with few close shapes keeps near the lead of all kinds.
+PULL = 8.0
+LEADS = [step / 50 for step in range(25, 100)]
 ROUNDS = 30
 
 
@@ -98,58 +104,49 @@ def fit_prices(samples: Sequence[Sample], name: str) -> dict[str, list[float]]:
     }
 
 
-class Outcome(NamedTuple):
-    """What the rule foresees for one call, and what was measured."""
+class Race(NamedTuple):
+    """A close shape: the estimates, in nanoseconds, and what each choice turned out to be worth."""
 
-    estimated_gain: float
+    kind: str
+    whole: bool
     ours: float
     masked: float
+    ours_worth: float
+    masked_worth: float
 
 
-def outcome(sample: Sample, prices: dict[str, dict[str, list[float]]], training: bool) -> Outcome:
-    estimates = {name: rule.estimate(prices[name], work) for name, work in sample.counts.items()}
-    masked, passes = estimates.pop(sample.kind), list(Pass) if training else [Pass.FORWARD]
-    picks = [(rule.ranking(estimates, which)[0], which) for which in passes]
-    return Outcome(
-        sum(masked[which] for which in passes) / sum(estimates[name][which] for name, which in picks),
-        sum(sample.times[name][which] for name, which in picks),
-        sum(sample.times[sample.kind][which] for which in passes),
-    )
+def worth(seconds: float, baseline: float) -> float:
+    allowance = max(baseline / FLOOR_RATIO - baseline, FLOOR_SECONDS)
+    below = ((seconds - baseline) / allowance - RAMP[0]) / (RAMP[1] - RAMP[0])
+    return math.log(baseline / seconds) - PENALTY * min(max(below, 0), 1)
 
 
-def loses(found: Outcome) -> bool:
-    return CAUTION * found.ours > found.masked + 1e9 * FLOOR_SECONDS / 2
+def compare(shape: Shape) -> tuple[float, float, str]:
+    return rule.compare(shape.problem(), (shape.training,) * 3)
 
 
-def fit_lead(outcomes: Sequence[Outcome]) -> float:
-    def worth(lead: float) -> float:
-        taken = [found for found in outcomes if found.estimated_gain > lead]
-        return sum(min(math.log(found.masked / found.ours), 1) - PENALTY * loses(found) for found in taken)
-
-    return max(LEADS, key=worth)
+def is_close(shape: Shape) -> bool:
+    ours, masked, _ = compare(shape)
+    return CLOSE[0] < masked / ours < CLOSE[1] and cpu.refusal(shape.problem()) is None
 
 
-def fit(samples: Sequence[Sample]) -> rule.Table:
-    prices = {name: fit_prices(samples, name) for name in sorted({name for s in samples for name in s.counts})}
-    leads = {
-        kind: [
-            fit_lead([outcome(s, prices, training) for s in samples if s.kind == kind]) for training in (False, True)
-        ]
-        for kind in sorted({sample.kind for sample in samples})
-    }
-    return {"prices": prices, "leads": leads}
+def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
+    ours, masked, kind = compare(shape)
+    # A whole kernel needs no mask, and `fallback` has one as cheap as the baseline's.
+    level = shape.rate is None or cpu.fallback(shape.problem()) is not None
+    ours_worth, masked_worth = (worth(seconds[name], seconds["baseline"]) for name in ("cpu", "masked"))
+    return Race(kind, shape.rate is None, ours, masked, ours_worth, 0 if level else masked_worth)
 
 
-def summary(samples: Sequence[Sample], table: rule.Table, training: bool) -> str:
-    gains, best_gains, losses = [], [], 0
-    for sample in samples:
-        found = outcome(sample, table["prices"], training)
-        taken = found.estimated_gain > table["leads"][sample.kind][training]
-        gains.append(found.masked / found.ours if taken else 1)
-        best_gains.append(found.masked / min(sum(t[: 3 if training else 1]) for t in sample.times.values()))
-        losses += taken and loses(found)
-    mean, best = (statistics.geometric_mean(values) for values in (gains, best_gains))
-    return f"{mean:.2f}x masked, of a possible {best:.2f}x; {losses} of {len(samples)} shapes are no faster"
+def fit_leads(races: Sequence[Race], kinds: Iterable[str]) -> dict[str, float]:
+    def best_lead(some: Sequence[Race], near: float) -> float:
+        def total(lead: float) -> float:
+            return sum(race.ours_worth if lead * race.ours < race.masked else race.masked_worth for race in some)
+
+        return max(LEADS, key=lambda lead: total(lead) - PULL * math.log(lead / near) ** 2)
+
+    common = best_lead(races, 1)
+    return {kind: best_lead([race for race in races if race.kind == kind], common) for kind in kinds}
 
 
 def dumps(table: rule.Table) -> str:
@@ -163,31 +160,42 @@ def dumps(table: rule.Table) -> str:
     return block(dict(table), 0) + "\n"
 
 
-def load(path: Path) -> dict[Shape, dict[str, list[float]]]:
+def timed(path: Path, wanted: Iterable[Shape], timer: Callable[[Shape], Any]) -> dict[Shape, Any]:
+    """Return the timings in the file, a shape on each line, after adding those of the wanted shapes that it lacks."""
     records = map(json.loads, path.read_text().splitlines() if path.exists() else ())
-    return {Shape._make(tuple(f) if isinstance(f, list) else f for f in fields): times for fields, times in records}
+    found = {Shape._make(tuple(f) if isinstance(f, list) else f for f in fields): times for fields, times in records}
+    with path.open("a") as file:
+        for shape in tqdm([shape for shape in wanted if shape not in found], path.stem, disable=None):
+            found[shape] = timer(shape)
+            print(json.dumps([shape, found[shape]]), file=file, flush=True)
+    return found
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--count", type=int, default=3000)
+    parser.add_argument("--count", type=int, default=1800, help="shapes whose passes are timed")
+    parser.add_argument("--calls", type=int, default=4000, help="shapes among which the close ones are timed as calls")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--times", type=Path, default=Path("runs/passes.jsonl"), help="where the timings are kept")
+    parser.add_argument("--times", type=Path, default=Path("runs/fit"), help="the folder that keeps the timings")
     parser.add_argument("--output", type=Path, default=rule.table_path())
     options = parser.parse_args(arguments)
-    timed = load(options.times)
-    options.times.parent.mkdir(parents=True, exist_ok=True)
-    with options.times.open("a") as file:
-        for shape in tqdm(
-            [s for s in shapes(options.seed, options.count) if s not in timed], unit="shape", disable=None
-        ):
-            timed[shape] = time_passes(shape)
-            print(json.dumps([shape, timed[shape]]), file=file, flush=True)
-    samples = [sample_of(shape, seconds) for shape, seconds in timed.items()]
-    table = fit(samples)
+    options.times.mkdir(parents=True, exist_ok=True)
+    passes = timed(options.times / "passes.jsonl", shapes(options.seed, options.count), time_passes)
+    samples = [sample_of(shape, seconds) for shape, seconds in passes.items()]
+    # What the shapes did not reach keeps its price.
+    prices = rule.table()["prices"] | {
+        name: fit_prices(samples, name) for name in {n for s in samples for n in s.counts}
+    }
+    table = rule.table()
+    table["prices"] = dict(sorted(prices.items()))  # The calls below run under the new prices.
+    rule.our_times.cache_clear()
+    close = filter(is_close, shapes(options.seed, options.calls))
+    races = [race_of(*item) for item in timed(options.times / "calls.jsonl", close, time_choices).items()]
+    kinds = [name for name in table["prices"] if name.startswith("masked")]
+    fits = [fit_leads([race for race in races if race.whole == whole], kinds) for whole in (False, True)]
+    table["leads"] = {kind: [leads[kind] for leads in fits] for kind in kinds}
     options.output.write_text(dumps(table))
-    print("Forward passes:", summary(samples, table, False))
-    print("Training steps:", summary(samples, table, True))
+    print(f"Fitted {options.output} to the passes of {len(samples)} shapes and the calls of {len(races)}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.run.timing import Timing
 from benchmarks.sweep import __main__ as sweep
-from benchmarks.sweep import fit, passes, shapes
+from benchmarks.sweep import fit, passes, shapes, steps
 from sdc_fast.backends.cpu import rule
 
 
@@ -22,7 +22,7 @@ def clock_giving(ours):
             step()
         return {name: Timing(*[ours if name == "auto" else 1.0] * 3, 3) for name in steps}
 
-    return mock.patch.object(sweep, "in_turns", mock.Mock(side_effect=clock))
+    return mock.patch.object(steps, "in_turns", mock.Mock(side_effect=clock))
 
 
 @pytest.mark.parametrize(("ours", "status"), [(0.5, 0), (2.0, 1)])
@@ -63,19 +63,38 @@ def made_up_times(shape):
     }
 
 
-def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path):
-    arguments = ["--count", "30", "--times", str(tmp_path / "times"), "--output", str(tmp_path / "prices.json")]
-    with mock.patch.object(fit, "time_passes", mock.Mock(side_effect=made_up_times)) as timer:
-        fit.main([*arguments, "--count", "3"])
-        fit.main(arguments)
+@pytest.fixture
+def private_table():
+    """The fit changes the prices of the process."""
+    yield
+    rule.table.cache_clear()
+    rule.our_times.cache_clear()
+
+
+def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path, private_table):
+    arguments = ["--calls", "40", "--times", str(tmp_path), "--output", str(tmp_path / "prices.json"), "--count"]
+    timer = mock.Mock(side_effect=made_up_times)
+    with mock.patch.multiple(fit, time_passes=timer, time_choices=lambda shape: {"cpu": 1, "masked": 2, "baseline": 2}):
+        fit.main([*arguments, "3"])
+        fit.main([*arguments, "30"])
     assert timer.call_count == 30
-    prices = json.loads((tmp_path / "prices.json").read_text())["prices"]
+    table = json.loads((tmp_path / "prices.json").read_text())
+    assert table.keys() == rule.Table.__annotations__.keys()
     for shape in shapes.shapes(0, 30):
         work = rule.counts(shape.problem())["direct"]
-        assert math.isclose(rule.estimate(prices["direct"], work)[0], sum(work.values()), rel_tol=0.1)
+        assert math.isclose(rule.estimate(table["prices"]["direct"], work)[0], sum(work.values()), rel_tol=0.1)
 
 
-def test_a_lead_is_just_large_enough_to_leave_out_a_loss():
-    wins = [fit.Outcome(gain, 1e6, gain * 1e6) for gain in (1.2, 1.4, 2, 3)]
-    assert fit.fit_lead(wins) == fit.LEADS[0]
-    assert 1.5 <= fit.fit_lead([*wins, fit.Outcome(1.5, 1e6, 0.8e6)]) < 1.6
+def test_each_kind_of_layer_gets_the_lead_that_separates_its_wins_from_its_losses():
+    def races(kind, level):
+        """Our kernels are level with the baseline where they are estimated to be this many times as fast."""
+        gains = [step / 200 for step in range(100, 360)]
+        return [fit.Race(kind, False, 1e9, gain * 1e9, fit.worth(level / gain, 1), 0) for gain in gains]
+
+    leads = fit.fit_leads(races("flattered", 1.5) + races("underrated", 0.8), ["flattered", "underrated"])
+    assert leads == pytest.approx({"flattered": 1.5, "underrated": 0.8}, abs=0.1)
+
+
+def test_both_choices_are_timed_beside_the_baseline(small_shapes):
+    with clock_giving(1.0):
+        assert all(list(steps.time_choices(s)) == ["cpu", "masked", "baseline"] for s in shapes.shapes(0, 6))

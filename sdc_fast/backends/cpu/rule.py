@@ -2,7 +2,7 @@
 
 The time of each pass is estimated as a sum of counts of work, each at its price. The prices, in the folder beside this
 file, are nanoseconds on two cores; only their ratios matter. ``python -m benchmarks.sweep.fit`` measures and fits them,
-together with the lead that our estimate must have over that of `masked` before we trust it.
+and then, from whole calls on the layers where the two are close, the lead that our estimate needs over `masked`'s.
 """
 
 import functools
@@ -20,12 +20,14 @@ from sdc_fast.backends.cpu.work import Counts, measure
 
 # For each pass.
 Times = tuple[float, ...]
+# Matrix units multiply 16-bit numbers up to this many times as fast as the processor that the prices come from.
+_UNMEASURED_GAIN = 8
 
 
 class Table(TypedDict):
     # For each algorithm and each kind of `masked`, and each of its kinds of work, a price in each pass.
     prices: dict[str, dict[str, list[float]]]
-    # For each kind of `masked`, the lead for a forward pass alone and for a training step.
+    # For each kind of `masked`, the lead if it needs a mask, and if the kernel is whole.
     leads: dict[str, list[float]]
 
 
@@ -60,25 +62,31 @@ def ranking(times: dict[str, Times], which: Pass) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _our_times(problem: Problem) -> dict[str, Times]:
+def our_times(problem: Problem) -> dict[str, Times]:
     *ours, _ = counts(problem).items()
     return {name: estimate(table()["prices"][name], work) for name, work in ours}
 
 
 def variants(problem: Problem, which: Pass) -> tuple[str, ...]:
-    return ranking(_our_times(problem), which)
+    return ranking(our_times(problem), which)
+
+
+def compare(problem: Problem, needs: Needs) -> tuple[float, float, str]:
+    """Estimate the nanoseconds of a forward pass and these gradients: ours, those of `masked`, and its prices' name."""
+    passes = [which for which, needed in zip(Pass, (True, *needs), strict=False) if needed]
+    ours = sum(our_times(problem)[variants(problem, which)[0]][which] for which in passes)
+    kind, work = counts(problem).popitem()
+    gain = _UNMEASURED_GAIN if _outruns_prices(problem, kind) else 1
+    if kind not in table()["prices"]:
+        kind = onednn.kind(problem._replace(dtype=torch.float32))
+    masked = estimate(table()["prices"][kind], work)
+    return ours, sum(masked[which] for which in passes) / gain, kind
 
 
 def costs(problem: Problem, needs: Needs) -> tuple[float, float]:
-    """Estimate the nanoseconds of a forward pass and these gradients: ours, times the lead, and those of `masked`."""
-    passes = [which for which, needed in zip(Pass, (True, *needs), strict=False) if needed]
-    ours = sum(_our_times(problem)[variants(problem, which)[0]][which] for which in passes)
-    kind, work = counts(problem).popitem()
-    gain = _UNMEASURED_GAIN if _outruns_prices(problem, kind) else 1
-    if kind not in table()["leads"]:
-        kind = onednn.kind(problem._replace(dtype=torch.float32))
-    masked = estimate(table()["prices"][kind], work)
-    return ours * table()["leads"][kind][len(passes) > 1], sum(masked[which] for which in passes) / gain
+    """Return our estimate times the lead, and that of `masked`."""
+    ours, masked, kind = compare(problem, needs)
+    return ours * table()["leads"][kind][problem.whole], masked
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
@@ -86,12 +94,8 @@ def pays(problem: Problem, needs: Needs) -> bool:
     return ours < masked
 
 
-# Matrix units multiply 16-bit numbers up to this many times as fast as the processor that the prices come from.
-_UNMEASURED_GAIN = 8
-
-
 def _outruns_prices(problem: Problem, kind: str) -> bool:
     """Say whether oneDNN has instructions for these products that the prices know nothing of."""
     if not onednn.has_narrow_products(problem) or problem.group_channels == 1:
         return False
-    return kind not in table()["leads"] or bool(torch.cpu.get_capabilities().get("amx_tile"))
+    return kind not in table()["prices"] or bool(torch.cpu.get_capabilities().get("amx_tile"))
