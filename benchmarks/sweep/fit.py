@@ -36,12 +36,12 @@ MASKED_TOO_HIGH_WEIGHT, OURS_TOO_LOW_WEIGHT = 4.0, 1.5
 CONTENDER, FAR_BEHIND_WEIGHT = 2.0, 0.1
 # The choice is in doubt if `masked`'s estimate over ours lies between these.
 CLOSE = (0.5, 1.8)
-# A shape below the floor is as bad as giving up a factor of e on this many. Timings are noisy, so that cost sets in
-# gradually, between these shares of the floor's allowance.
-PENALTY, RAMP = 12.0, (0.4, 1.6)
+# A shape below the floor is as bad as giving up a factor of e on this many, and worse the further below it is. Timings
+# are noisy, so that cost sets in gradually, between these shares of the floor's allowance.
+PENALTY, DEPTH_WEIGHT, RAMP = 8.0, 4.0, (0.5, 1.7)
 # A kind of layer with few close shapes keeps near the lead of all kinds.
-PULL = 8.0
-LEADS = [step / 50 for step in range(25, 100)]
+PULL = 30.0
+LEADS, OVERHEADS = [step / 50 for step in range(25, 100)], range(0, 150_001, 10_000)
 ROUNDS = 30
 
 
@@ -109,6 +109,7 @@ class Race(NamedTuple):
 
     kind: str
     whole: bool
+    training: bool
     ours: float
     masked: float
     ours_worth: float
@@ -118,7 +119,8 @@ class Race(NamedTuple):
 def worth(seconds: float, baseline: float) -> float:
     allowance = max(baseline / FLOOR_RATIO - baseline, FLOOR_SECONDS)
     below = ((seconds - baseline) / allowance - RAMP[0]) / (RAMP[1] - RAMP[0])
-    return math.log(baseline / seconds) - PENALTY * min(max(below, 0), 1)
+    gain = math.log(baseline / seconds)
+    return gain - PENALTY * min(max(below, 0), 1) * (1 - DEPTH_WEIGHT * gain)
 
 
 def compare(shape: Shape) -> tuple[float, float, str]:
@@ -132,21 +134,28 @@ def is_close(shape: Shape) -> bool:
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
     ours, masked, kind = compare(shape)
-    # A whole kernel needs no mask, and `fallback` has one as cheap as the baseline's.
-    level = shape.rate is None or cpu.fallback(shape.problem()) is not None
     ours_worth, masked_worth = (worth(seconds[name], seconds["baseline"]) for name in ("cpu", "masked"))
-    return Race(kind, shape.rate is None, ours, masked, ours_worth, 0 if level else masked_worth)
+    whole = shape.rate is None  # `masked` is then the baseline's own call, and any difference is noise.
+    return Race(kind, whole, shape.training, ours, masked, ours_worth, 0 if whole else masked_worth)
 
 
-def fit_leads(races: Sequence[Race], kinds: Iterable[str]) -> dict[str, float]:
-    def best_lead(some: Sequence[Race], near: float) -> float:
-        def total(lead: float) -> float:
-            return sum(race.ours_worth if lead * race.ours < race.masked else race.masked_worth for race in some)
+def total_worth(races: Iterable[Race], lead: float, overheads: Sequence[float]) -> float:
+    return sum(r.ours_worth if lead * r.ours < r.masked + overheads[r.training] else r.masked_worth for r in races)
 
-        return max(LEADS, key=lambda lead: total(lead) - PULL * math.log(lead / near) ** 2)
 
-    common = best_lead(races, 1)
-    return {kind: best_lead([race for race in races if race.kind == kind], common) for kind in kinds}
+def fit_leads(races: Sequence[Race], kinds: Iterable[str]) -> tuple[dict[str, float], list[float]]:
+    """Return the lead for each kind, and the overheads of a forward pass and of a training step."""
+
+    def best_overheads(lead: float) -> list[float]:
+        parts = ([race for race in races if race.training == training] for training in (False, True))
+        return [max(OVERHEADS, key=lambda ns: total_worth(part, lead, (ns, ns))) for part in parts]
+
+    def best_lead(some: Sequence[Race], overheads: Sequence[float], near: float) -> float:
+        return max(LEADS, key=lambda lead: total_worth(some, lead, overheads) - PULL * math.log(lead / near) ** 2)
+
+    common = max(LEADS, key=lambda lead: total_worth(races, lead, best_overheads(lead)) - math.log(lead) ** 2)
+    overheads = best_overheads(common)
+    return {kind: best_lead([r for r in races if r.kind == kind], overheads, common) for kind in kinds}, overheads
 
 
 def dumps(table: rule.Table) -> str:
@@ -193,7 +202,8 @@ def main(arguments: list[str] | None = None) -> None:
     races = [race_of(*item) for item in timed(options.times / "calls.jsonl", close, time_choices).items()]
     kinds = [name for name in table["prices"] if name.startswith("masked")]
     fits = [fit_leads([race for race in races if race.whole == whole], kinds) for whole in (False, True)]
-    table["leads"] = {kind: [leads[kind] for leads in fits] for kind in kinds}
+    table["leads"] = {kind: [leads[kind] for leads, _ in fits] for kind in kinds}
+    table["overheads"] = [overheads for _, overheads in fits]
     options.output.write_text(dumps(table))
     print(f"Fitted {options.output} to the passes of {len(samples)} shapes and the calls of {len(races)}")
 

@@ -9,7 +9,7 @@ from typing import Protocol, cast
 
 from sdc_fast import backends
 from sdc_fast._core.problem import Problem
-from sdc_fast._dispatch.plan import Choice, Decision, Plan, Radii, bind, first_choices
+from sdc_fast._dispatch.plan import Decision, Plan, Radii, bind, first_choices
 from sdc_fast.backends.base import Needs, Pass
 
 # The backends that `auto` weighs against masked, each with the type of device on which it does so.
@@ -19,8 +19,6 @@ TUNED_DEVICE_TYPE = "cuda"
 
 class _Ruled(Protocol):
     def pays(self, problem: Problem, needs: Needs) -> bool: ...
-
-    def fallback(self, problem: Problem) -> str | None: ...
 
 
 def select(name: str, problem: Problem, needs: Needs, radii: Radii | None = None) -> Plan:
@@ -44,12 +42,7 @@ def decide(name: str, problem: Problem, needs: Needs, radii: Radii | None = None
         return autotune.decide(names, problem, needs, radii, patient)
     if len(names) == 1:
         return Decision(first_choices(names[0], problem), "the only candidate")
-    cpu = cast(_Ruled, backends.load("cpu"))
-    pays = cpu.pays(problem, needs)
-    if not pays and (variant := cpu.fallback(problem)):
-        choice = Choice("cpu", variant)
-        reason = "the rule for the CPU: torch's convolution on a weight masked in C++"
-        return Decision((choice, choice, choice), reason, host_only=True)
+    pays = cast(_Ruled, backends.load("cpu")).pays(problem, needs)
     return Decision(first_choices("cpu" if pays else "masked", problem), "the rule for the CPU")
 
 

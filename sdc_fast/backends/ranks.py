@@ -43,9 +43,6 @@ class AnyRank:
 
         return slices.pays(problem, planar(problem), needs)
 
-    def fallback(self, problem: Problem) -> str | None:
-        return self._module.fallback(planar(problem)) if problem.rank < 3 else None
-
     def plan_forward(self, problem: Problem, variant: str) -> Forward:
         forward = self._module.plan_forward(planar(problem), variant)
         if problem.rank == 2:

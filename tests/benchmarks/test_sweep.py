@@ -89,9 +89,9 @@ def test_each_kind_of_layer_gets_the_lead_that_separates_its_wins_from_its_losse
     def races(kind, level):
         """Our kernels are level with the baseline where they are estimated to be this many times as fast."""
         gains = [step / 200 for step in range(100, 360)]
-        return [fit.Race(kind, False, 1e9, gain * 1e9, fit.worth(level / gain, 1), 0) for gain in gains]
+        return [fit.Race(kind, False, True, 1e9, gain * 1e9, fit.worth(level / gain, 1), 0) for gain in gains]
 
-    leads = fit.fit_leads(races("flattered", 1.5) + races("underrated", 0.8), ["flattered", "underrated"])
+    leads, _ = fit.fit_leads(races("flattered", 1.5) + races("underrated", 0.8), ["flattered", "underrated"])
     assert leads == pytest.approx({"flattered": 1.5, "underrated": 0.8}, abs=0.1)
 
 

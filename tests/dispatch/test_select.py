@@ -21,7 +21,7 @@ from tests.dispatch.steps import CASE, PLAIN, explained, served
 def cpu(monkeypatch):
     """A pretend cpu backend. Any GPU backend that is so much as loaded is a KeyError."""
     cpu = fakes.Device().add("cpu", direct=(1, 1))
-    cpu.pays, cpu.fallback = lambda problem, needs: True, lambda problem: None
+    cpu.pays = lambda problem, needs: True
     monkeypatch.setattr(backends, "load", {"cpu": cpu, "masked": masked}.__getitem__)
     memo.forget()
     yield cpu

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "bias.h"
-#include "mask.h"
 #include "per_sample.h"
 #include "winograd.h"
 
@@ -94,7 +93,6 @@ class WinogradPlan : public Plan {
 
 // Null if no dense algorithm of this name takes the layer.
 inline std::unique_ptr<Plan> plan_dense(std::string_view algorithm, const Layer& layer) {
-  if (algorithm == "mask" && layer.per != Per::kSample && !layer.whole) return std::make_unique<MaskPlan>(layer);
   if (algorithm == "direct") return std::make_unique<DirectPlan>(false);
   if (algorithm == "direct-by-sample" && layer.per == Per::kSample) return std::make_unique<DirectPlan>(true);
   if (algorithm == "winograd" && WinogradPlan::takes(layer)) return std::make_unique<WinogradPlan>(layer);

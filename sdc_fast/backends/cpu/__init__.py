@@ -3,12 +3,11 @@
 import math
 
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends.base import Backward, Forward, Needs, Picks
-from sdc_fast.backends.cpu import handover, launch
-from sdc_fast.backends.cpu.handover import fallback
+from sdc_fast.backends.cpu import launch
+from sdc_fast.backends.cpu.launch import plan_backward, plan_forward
 from sdc_fast.backends.cpu.rule import costs, pays, variants
 
-__all__ = ["costs", "fallback", "pays", "plan_backward", "plan_forward", "refusal", "variants"]
+__all__ = ["costs", "pays", "plan_backward", "plan_forward", "refusal", "variants"]
 
 
 def refusal(problem: Problem) -> str | None:
@@ -26,15 +25,3 @@ def refusal(problem: Problem) -> str | None:
     except ImportError as error:
         return f"its C++ extension is missing ({error}); reinstall sdc_fast with a C++17 compiler that has OpenMP"
     return None
-
-
-def plan_forward(problem: Problem, variant: str) -> Forward:
-    return handover.plan_forward(problem) if variant == handover.VARIANT else launch.plan_forward(problem, variant)
-
-
-def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
-    """One variant makes all the gradients: the one picked for the weight gradient, if that is needed."""
-    variant = picks[1] if needs[1] else picks[0]
-    if variant == handover.VARIANT:
-        return handover.plan_backward(problem, needs)
-    return launch.plan_backward(problem, variant, needs)

@@ -10,7 +10,7 @@ import torch
 
 from sdc_fast._core.problem import Problem, Sizes
 from sdc_fast.backends.base import ceil_div
-from sdc_fast.backends.cpu.work import Counts, Work
+from sdc_fast.backends.cpu.work import CACHED_WEIGHTS, Counts, Work
 
 # For each kernel, the results and the points of a Winograd tile along each axis, as in csrc/cpu/dense/tiles.h.
 _LINES = {1: (1, 1), 3: (6, 8), 5: (4, 8), 7: (3, 11)}
@@ -118,6 +118,7 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
         "weight transform": for_weight * (w.channel_vectors + w.filter_vectors),
         "filter weight": kernels * w.channels * w.filter_vectors,
         "channel weight": kernels * w.filters * w.channel_vectors,
+        "spilled weight": max(kernels // p.groups * w.channels * w.filters - CACHED_WEIGHTS, 0) * p.groups,
         "sheet": sheets,
         "sheet block": sheets * (w.channel_vectors + w.filter_vectors),
         "gather": elements * (apart > 0),

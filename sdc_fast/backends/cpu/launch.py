@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sdc_fast._core.levels import RingTable
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends.base import Backward, Forward, Gradients, Needs, allocator
+from sdc_fast.backends.base import Backward, Forward, Gradients, Needs, Picks, allocator
 from sdc_fast.backends.cpu import overflow
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -21,7 +21,7 @@ LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 
 # Waking the threads costs about as much as this many multiplications.
 _WORK_FOR_THREADS = 150_000
-_NO_BIAS, _ABSENT = (0, 0), (0, 0, 0, 0, 0)
+_NO_BIAS = (0, 0)
 
 
 @functools.cache
@@ -54,27 +54,16 @@ def plan_forward(problem: Problem, variant: str) -> Forward:
     return _bind_forward(problem, variant, mend)
 
 
-def plan_backward(problem: Problem, variant: str, needs: Needs) -> Backward:
+def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
+    """One algorithm makes all the gradients: the one picked for the weight gradient, if that is needed."""
+    variant = picks[1] if needs[1] else picks[0]
+
     def mend(gradients: Gradients, dy: Tensor, *rest: Any) -> None:
         overflow.mend(
             gradients, variant, lambda exact, factor: _bind_backward(problem, exact, needs)(dy * factor, *rest)
         )
 
     return _bind_backward(problem, variant, needs, mend)
-
-
-def plan_mask(problem: Problem) -> Callable[[Tensor, Tensor, RingTable], Tensor]:
-    """Plan the function that returns a weight, or its gradient, with live taps scaled and dead ones zero."""
-    launch, threads = functools.partial(extension().backward, _plan(problem, "mask")), thread_counter(problem)
-    new_weight, memory_format = allocator(problem, problem.weight_shape), problem.memory_format
-
-    def mask(w: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
-        w, masked = w.contiguous(memory_format=memory_format), new_weight()
-        weight = (w.data_ptr(), *w.stride())
-        launch(threads(), levels.data_ptr(), rings.values.data_ptr(), _ABSENT, weight, _ABSENT, 0, masked.data_ptr(), 0)
-        return masked
-
-    return mask
 
 
 def _bind_forward(problem: Problem, variant: str, mend: Callable[..., None] | None = None) -> Forward:

@@ -29,6 +29,9 @@ class Table(TypedDict):
     prices: dict[str, dict[str, list[float]]]
     # For each kind of `masked`, the lead if it needs a mask, and if the kernel is whole.
     leads: dict[str, list[float]]
+    # What a call of `masked` costs beyond its passes, and beyond ours. With a mask and with a whole kernel, that of a
+    # forward pass and of a training step.
+    overheads: list[list[float]]
 
 
 def table_path() -> Path:
@@ -84,9 +87,9 @@ def compare(problem: Problem, needs: Needs) -> tuple[float, float, str]:
 
 
 def costs(problem: Problem, needs: Needs) -> tuple[float, float]:
-    """Return our estimate times the lead, and that of `masked`."""
+    """Return our estimate times the lead, and that of `masked` with its overhead."""
     ours, masked, kind = compare(problem, needs)
-    return ours * table()["leads"][kind][problem.whole], masked
+    return ours * table()["leads"][kind][problem.whole], masked + table()["overheads"][problem.whole][any(needs)]
 
 
 def pays(problem: Problem, needs: Needs) -> bool:

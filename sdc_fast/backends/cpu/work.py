@@ -10,7 +10,7 @@ from sdc_fast.backends.base import ceil_div
 Counts = dict[str, dict[str, float]]
 
 # Beyond so many elements, tensors come from memory and not from a cache.
-_CACHED_MAPS, _CACHED_WEIGHTS = 2**21, 2**18
+CACHED_MAPS, CACHED_WEIGHTS = 2**21, 2**18
 
 
 class Work(NamedTuple):
@@ -53,9 +53,9 @@ def measure(problem: Problem, lanes: int) -> Work:
         p.group_filters,
         ceil_div(p.group_channels, lanes),
         ceil_div(p.group_filters, lanes),
-        max(maps - _CACHED_MAPS, 0),
+        max(maps - CACHED_MAPS, 0),
         weights,
-        max(weights - _CACHED_WEIGHTS, 0),
+        max(weights - CACHED_WEIGHTS, 0),
     )
 
 

@@ -42,7 +42,6 @@ def on_kernels(monkeypatch):
 @pytest.fixture
 def through_masks(monkeypatch, on_kernels):
     monkeypatch.setattr(cpu, "pays", lambda problem, needs: False)
-    monkeypatch.setattr(cpu, "fallback", lambda problem: None)
 
 
 def test_a_row_has_every_implementation_pass_and_metric():
