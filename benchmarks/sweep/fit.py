@@ -10,7 +10,7 @@ close. The timings are kept: a later run times only the shapes that they lack, a
 import argparse
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ PENALTY, DEPTH_WEIGHT, RAMP = 8.0, 4.0, (0.5, 1.7)
 # A kind of layer with few close shapes keeps near the lead of all kinds.
 PULL = 30.0
 LEADS, OVERHEADS = [step / 50 for step in range(25, 100)], range(0, 150_001, 10_000)
+LARGE_ELEMENTS = 8e6
 ROUNDS = 30
 
 
@@ -143,12 +144,14 @@ def total_worth(races: Iterable[Race], lead: float, overheads: Sequence[float]) 
     return sum(r.ours_worth if lead * r.ours < r.masked + overheads[r.training] else r.masked_worth for r in races)
 
 
-def fit_leads(races: Sequence[Race], kinds: Iterable[str]) -> tuple[dict[str, float], list[float]]:
+def fit_leads(
+    races: Sequence[Race], kinds: Iterable[str], overheads_tried: Sequence[float]
+) -> tuple[dict[str, float], list[float]]:
     """Return the lead for each kind, and the overheads of a forward pass and of a training step."""
 
     def best_overheads(lead: float) -> list[float]:
         parts = ([race for race in races if race.training == training] for training in (False, True))
-        return [max(OVERHEADS, key=lambda ns: total_worth(part, lead, (ns, ns))) for part in parts]
+        return [max(overheads_tried, key=lambda ns: total_worth(part, lead, (ns, ns))) for part in parts]
 
     def best_lead(some: Sequence[Race], overheads: Sequence[float], near: float) -> float:
         return max(LEADS, key=lambda lead: total_worth(some, lead, overheads) - PULL * math.log(lead / near) ** 2)
@@ -167,6 +170,21 @@ def dumps(table: rule.Table) -> str:
         return "{\n" + ",\n".join(lines) + f"\n{'  ' * depth}}}"
 
     return block(dict(table), 0) + "\n"
+
+
+def with_large_maps(drawn: Iterable[Shape]) -> Iterator[Shape]:
+    """Add larger batches of some depthwise layers, whose time is that of memory once they outgrow the caches."""
+    for shape in drawn:
+        yield shape
+        elements = math.prod(shape.problem().input_shape)
+        usual = (
+            shape.dilation == 1
+            and shape.per == "filter"
+            and shape.dtype == "float32"
+            and 9 <= math.prod(shape.kernel) <= 49
+        )
+        if usual and shape.groups == shape.filters == shape.channels >= 16 and elements > 3e5:
+            yield shape._replace(batch=shape.batch * math.ceil(LARGE_ELEMENTS / elements))
 
 
 def timed(path: Path, wanted: Iterable[Shape], timer: Callable[[Shape], Any]) -> dict[Shape, Any]:
@@ -189,7 +207,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, default=rule.table_path())
     options = parser.parse_args(arguments)
     options.times.mkdir(parents=True, exist_ok=True)
-    passes = timed(options.times / "passes.jsonl", shapes(options.seed, options.count), time_passes)
+    passes = timed(options.times / "passes.jsonl", with_large_maps(shapes(options.seed, options.count)), time_passes)
     samples = [sample_of(shape, seconds) for shape, seconds in passes.items()]
     # What the shapes did not reach keeps its price.
     prices = rule.table()["prices"] | {
@@ -201,9 +219,12 @@ def main(arguments: list[str] | None = None) -> None:
     close = filter(is_close, shapes(options.seed, options.calls))
     races = [race_of(*item) for item in timed(options.times / "calls.jsonl", close, time_choices).items()]
     kinds = [name for name in table["prices"] if name.startswith("masked")]
-    fits = [fit_leads([race for race in races if race.whole == whole], kinds) for whole in (False, True)]
+    fits = [
+        fit_leads([race for race in races if race.whole == whole], kinds, [0] if whole else OVERHEADS)
+        for whole in (False, True)
+    ]
     table["leads"] = {kind: [leads[kind] for leads, _ in fits] for kind in kinds}
-    table["overheads"] = [overheads for _, overheads in fits]
+    table["overheads"] = fits[0][1]
     options.output.write_text(dumps(table))
     print(f"Fitted {options.output} to the passes of {len(samples)} shapes and the calls of {len(races)}")
 

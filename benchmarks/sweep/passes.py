@@ -10,11 +10,14 @@ from benchmarks.sweep.shapes import Shape
 from sdc_fast._core.levels import level_shape, rate_table, whole_kernel
 from sdc_fast.backends import cpu, masked
 from sdc_fast.backends.base import Pass
+from sdc_fast.backends.cpu import rule
 
 # A pass is repeated for this long, and its least time is taken.
 SECONDS, MAX_REPEATS = 3e-3, 8
 # An algorithm whose first run is longer than this, and far behind, needs no second one.
 LONG_SECONDS, FAR_BEHIND = 0.01, 5
+# One that is estimated to be this many times slower than another, and long, is not run at all.
+HOPELESS = 12
 
 
 def time_passes(shape: Shape) -> dict[str, list[float]]:
@@ -30,7 +33,10 @@ def time_passes(shape: Shape) -> dict[str, list[float]]:
         levels = torch.rand(level_shape(p.per, p.batch, p.weight_shape))
         radii = levels, rate_table(min(shape.rate, 0.1), p.outer_ring, p.dtype, p.device)
     ways: list[tuple[str, Any, str]] = [("masked", masked, masked.variants(p, Pass.FORWARD)[0])]
-    ways += [(name, cpu, name) for name in cpu.variants(p, Pass.FORWARD)]
+    least = min(map(sum, rule.our_times(p).values()))
+    ways += [
+        (name, cpu, name) for name, ns in rule.our_times(p).items() if sum(ns) < HOPELESS * least + 1e9 * LONG_SECONDS
+    ]
     times: dict[str, list[float]] = {}
     for name, backend, variant in ways:
         steps: list[Step] = [functools.partial(backend.plan_forward(p, variant), x, w, bias, *radii)]

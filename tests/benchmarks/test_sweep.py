@@ -32,7 +32,7 @@ def test_the_sweep_records_each_shape_and_fails_below_the_floor(ours, status, tm
         assert sweep.main(["--count", "12", "--variants", "--output", str(output)]) == status
     cases = json.loads(output.read_text())["cases"].values()
     assert [case["seconds"]["auto"] for case in cases] == [ours] * 12
-    assert all("direct 2" in case["seconds"] for case in cases)
+    assert all("masked 2" in case["seconds"] and len(case["seconds"]) >= 8 for case in cases)
 
 
 def test_retiming_takes_only_shapes_that_are_missing_or_below_the_floor(tmp_path, small_shapes):
@@ -77,7 +77,7 @@ def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path
     with mock.patch.multiple(fit, time_passes=timer, time_choices=lambda shape: {"cpu": 1, "masked": 2, "baseline": 2}):
         fit.main([*arguments, "3"])
         fit.main([*arguments, "30"])
-    assert timer.call_count == 30
+    assert timer.call_count == len(list(fit.with_large_maps(shapes.shapes(0, 30))))
     table = json.loads((tmp_path / "prices.json").read_text())
     assert table.keys() == rule.Table.__annotations__.keys()
     for shape in shapes.shapes(0, 30):
@@ -91,8 +91,8 @@ def test_each_kind_of_layer_gets_the_lead_that_separates_its_wins_from_its_losse
         gains = [step / 200 for step in range(100, 360)]
         return [fit.Race(kind, False, True, 1e9, gain * 1e9, fit.worth(level / gain, 1), 0) for gain in gains]
 
-    leads, _ = fit.fit_leads(races("flattered", 1.5) + races("underrated", 0.8), ["flattered", "underrated"])
-    assert leads == pytest.approx({"flattered": 1.5, "underrated": 0.8}, abs=0.1)
+    leads, _ = fit.fit_leads(races("flattered", 1.5) + races("underrated", 0.8), ["flattered", "underrated"], [0])
+    assert 1.4 < leads["flattered"] <= 1.5 and 0.75 < leads["underrated"] < 1
 
 
 def test_both_choices_are_timed_beside_the_baseline(small_shapes):

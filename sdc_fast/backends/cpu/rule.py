@@ -29,9 +29,8 @@ class Table(TypedDict):
     prices: dict[str, dict[str, list[float]]]
     # For each kind of `masked`, the lead if it needs a mask, and if the kernel is whole.
     leads: dict[str, list[float]]
-    # What a call of `masked` costs beyond its passes, and beyond ours. With a mask and with a whole kernel, that of a
-    # forward pass and of a training step.
-    overheads: list[list[float]]
+    # What the mask's small operations cost beyond the passes, with cold caches: in a forward pass, and in a step.
+    overheads: list[float]
 
 
 def table_path() -> Path:
@@ -89,7 +88,8 @@ def compare(problem: Problem, needs: Needs) -> tuple[float, float, str]:
 def costs(problem: Problem, needs: Needs) -> tuple[float, float]:
     """Return our estimate times the lead, and that of `masked` with its overhead."""
     ours, masked, kind = compare(problem, needs)
-    return ours * table()["leads"][kind][problem.whole], masked + table()["overheads"][problem.whole][any(needs)]
+    overhead = 0 if problem.whole else table()["overheads"][any(needs)]
+    return ours * table()["leads"][kind][problem.whole], masked + overhead
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
