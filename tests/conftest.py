@@ -41,8 +41,8 @@ def backend(request):
 
 @pytest.fixture
 def device(backend, request):
-    """The device on which the backend runs, with its rig set up for the length of the test."""
-    with harness.rig(backend) as device, harness.precision(tf32=False):
+    """The device on which the backend runs, with its fixture set up for the length of the test."""
+    with harness.fixture(backend) as device, harness.precision(tf32=False):
         if request.node.get_closest_marker("gpu") and device.type != "cuda":
             pytest.skip("the backend does not run on this card")
         yield device

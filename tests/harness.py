@@ -4,7 +4,7 @@
     check("cpu", Case(), variant="direct")                   # each pass that offers this variant
     check_variants("cpu", Case())                            # every variant of every pass
 
-A backend is found by its name, and runs inside the `rig` of tests/backends/<name>/rig.py.
+A backend is found by its name, and runs inside the `fixture` of tests/backends/<name>/fixture.py.
 """
 
 import contextlib
@@ -116,23 +116,23 @@ def pair(value):
 
 
 @contextlib.contextmanager
-def rig(backend):
+def fixture(backend):
     """Yield the device on which the backend's own kernels run here."""
     try:
         # On a GPU every variant that is tuned costs a compilation. `check_variants` reaches the others.
-        with _rig_module(backend).rig() as device, mock.patch.object(candidates, "MAX_VARIANTS", 1):
+        with _fixture_module(backend).fixture() as device, mock.patch.object(candidates, "MAX_VARIANTS", 1):
             yield device
     finally:
-        autotune.forget()  # What a backend accepts inside its rig, it may refuse outside.
+        autotune.forget()  # What a backend accepts inside its fixture, it may refuse outside.
 
 
 def simulated(backend):
     """Say whether the backend runs on an interpreter or emulator here, so that cases must be few and small."""
-    return _rig_module(backend).simulated()
+    return _fixture_module(backend).simulated()
 
 
-def _rig_module(backend):
-    return importlib.import_module(f"tests.backends.{'masked' if backend == 'auto' else backend}.rig")
+def _fixture_module(backend):
+    return importlib.import_module(f"tests.backends.{'masked' if backend == 'auto' else backend}.fixture")
 
 
 def arrange(values, layout):
@@ -213,7 +213,7 @@ def encoded(tensors):
 
 
 def refusal(backend, case, device):
-    """Say why the backend declines the case. Call it inside the backend's rig."""
+    """Say why the backend declines the case. Call it inside the backend's fixture."""
     return None if backend == "auto" else backends.load(backend).refusal(problem_of(case, device))
 
 
@@ -345,9 +345,9 @@ def check(backend, case, variant=None, *, device=None):
 
     Also checked: dead weights, which are NaN, reach nothing and get a gradient of exactly 0; no operand is written
     to; every element is written; results have the problem's memory format. With ``variant``, only the passes that
-    offer it run. A refusal raises. Pass ``device`` if you are inside a rig already.
+    offer it run. A refusal raises. Pass ``device`` if you are inside a fixture already.
     """
-    with rig(backend) if device is None else contextlib.nullcontext(device) as device, precision(case.tf32):
+    with fixture(backend) if device is None else contextlib.nullcontext(device) as device, precision(case.tf32):
         tensors, wanted = _well_posed(case, device)
         before = _storage_bytes(tensors)
         with _poisoned_allocations():
@@ -372,7 +372,7 @@ def check(backend, case, variant=None, *, device=None):
 
 def check_variants(backend, case, *, device=None):
     """`check` every variant of every pass, and return their names."""
-    with rig(backend) if device is None else contextlib.nullcontext(device) as device, precision(case.tf32):
+    with fixture(backend) if device is None else contextlib.nullcontext(device) as device, precision(case.tf32):
         problem = problem_of(case, device)
         names = list(dict.fromkeys(name for which in Pass for name in backends.load(backend).variants(problem, which)))
         for name in names:

@@ -34,7 +34,7 @@ def draw(backend, seed, device):
 def stress(backend, seeds, verbose):
     """Return the number of failures."""
     failures = 0
-    with harness.rig(backend) as device, harness.precision(tf32=False):
+    with harness.fixture(backend) as device, harness.precision(tf32=False):
         for seed in tqdm(seeds, backend, disable=None):
             line = f"# seed {seed}"
             try:

@@ -47,7 +47,7 @@ class Gate:
 
     def __init__(self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         self._name, self._expected, self._element_bytes = name, (tuple(shape), dtype, device), dtype.itemsize
-        # For each kind of tensor that has passed, the latest first: its test, and how many elements of storage it spans.
+        # For each kind of tensor that has passed, the latest first: its test, and how many elements it spans.
         self._kinds: list[tuple[Callable[..., bool], int]] = []
 
     def __call__(self, tensor: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from sdc_fast._core.problem import describe
 from sdc_fast._dispatch import candidates, search, select, timer
 from sdc_fast._dispatch.plan import passes_of
 from sdc_fast.backends.base import Pass
-from tests.backends.cuda import rig as cuda_rig
-from tests.backends.triton import rig as triton_rig
+from tests.backends.cuda import fixture as cuda_fixture
+from tests.backends.triton import fixture as triton_fixture
 from tests.backends.triton.offline import GPUS, planning_for
 from tests.dispatch.steps import LARGE_DEPTHWISE, determinism, explained, served
 from tests.harness import Case
@@ -41,7 +41,7 @@ def simulate(gpu, monkeypatch):
         return timer.Timing(1e-3, 1e-3) if gpu.now > before else timer.Timing(1e-5, 1e-5)
 
     monkeypatch.setattr(timer, "measure", measure)
-    simulators = {"triton": triton_rig.interpreter, "cuda": lambda: cuda_rig.installed(cuda_rig.Emulator())}
+    simulators = {"triton": triton_fixture.interpreter, "cuda": lambda: cuda_fixture.installed(cuda_fixture.Emulator())}
     with contextlib.ExitStack() as stack:
 
         def enter(name):
@@ -86,9 +86,9 @@ def test_a_launch_that_drops_its_last_block_is_caught_on_every_route(gpu, simula
         bind = InterpretedKernel.bind
         monkeypatch.setattr(InterpretedKernel, "bind", lambda self, grid, *sizes: bind(self, grid - 1, *sizes))
     else:
-        kernel = cuda_rig.Emulator.kernel
+        kernel = cuda_fixture.Emulator.kernel
         monkeypatch.setattr(
-            cuda_rig.Emulator, "kernel", lambda self, at: kernel(self, at._replace(blocks=at.blocks - 1))
+            cuda_fixture.Emulator, "kernel", lambda self, at: kernel(self, at._replace(blocks=at.blocks - 1))
         )
     simulate(name)
     monkeypatch.setattr(candidates, "MAX_VARIANTS", 1)
@@ -158,7 +158,7 @@ def test_a_detectors_changing_images_cost_under_a_minute(gpu, monkeypatch, backe
         monkeypatch.setattr(REAL[name], "refusal", lambda problem: None)
     monkeypatch.setattr(search, "Trial", functools.partial(PretendTrial, gpu))
     rng, needs, slowest = random.Random(0), (True, True, False), 0
-    with cuda_rig.installed(cuda_rig.Emulator(132)), planning_for(GPUS[90]), mode():
+    with cuda_fixture.installed(cuda_fixture.Emulator(132)), planning_for(GPUS[90]), mode():
         for _ in range(images):
             height, width = 32 * rng.randint(15, 25), 32 * rng.randint(20, 42)
             for channels, stride, shrink in DETECTOR:

@@ -16,7 +16,7 @@ from sdc_fast.backends import cuda
 from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cuda import driver, plans
 from tests import harness
-from tests.backends.cuda import rig
+from tests.backends.cuda import fixture
 
 
 def say(**fields):
@@ -35,7 +35,7 @@ def main(library):
     (x, w, _, bias, _, dy), (levels, rings) = tensors, harness.encoded(tensors)
     (launch,) = plans.launches(problem, Pass.FORWARD, "direct-wide", 28)
 
-    with rig.installed(driver.Device(1)):
+    with fixture.installed(driver.Device(1)):
         say(compilers=cuda.compilers())
         forward = functools.partial(cuda.plan_forward(problem, "direct-wide"), x, w, bias, levels, rings)
         backward = cuda.plan_backward(problem, ("direct-wide", "direct-wide"), (True, True, False))

@@ -8,7 +8,7 @@ struct Index {
   unsigned x;
 };
 
-// Shared with rig.py.
+// Shared with fixture.py.
 struct State {
   long long products[4];             // Counted by the kernel, for each of the four warp schedulers.
   long long loaded_bytes;

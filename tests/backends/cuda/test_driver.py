@@ -11,7 +11,7 @@ import torch
 
 from sdc_fast.backends import cuda
 from tests import harness
-from tests.backends.cuda import rig
+from tests.backends.cuda import fixture
 
 
 @pytest.fixture(scope="module")
@@ -20,9 +20,9 @@ def seen():
     pytest.importorskip("cuda.bindings")
     if torch.cuda.is_available():
         pytest.skip("the real driver is tested by every other test")
-    library = rig.build("-shared", "-Wl,-soname,libcuda.so.1", rig.HERE / "fake_driver.cpp")
+    library = fixture.build("-shared", "-Wl,-soname,libcuda.so.1", fixture.HERE / "fake_driver.cpp")
     command = [sys.executable, "-m", "tests.backends.cuda.drive", library]
-    done = subprocess.run(command, cwd=rig.HERE.parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=fixture.HERE.parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
 

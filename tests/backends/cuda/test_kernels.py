@@ -21,7 +21,7 @@ def test_every_variant_is_right(name):
 
 
 def test_the_small_cases_reach_every_variant_of_every_pass():
-    with harness.rig("cuda") as device:
+    with harness.fixture("cuda") as device:
         problems = [harness.problem_of(case, device) for case in SMALL.values()]
         reached = {(w, v) for problem in problems for w in Pass for v in cuda.variants(problem, w)}
     # The weight gradient fills its last wave by the number of splits.
@@ -57,7 +57,7 @@ def test_winograd_is_right_for_every_mix_of_radii(name, radius):
 def test_winograd_keeps_a_non_finite_value_in_its_own_sample(name, value):
     """Neighbouring lanes lend each other pixels, and a block goes from sample to sample with the same registers."""
     case = SMALL[name].but(batch=9, radius=(1, 0, -1, 1))
-    with harness.rig("cuda") as device:
+    with harness.fixture("cuda") as device:
         tensors = harness.operands(case, device)
         clean = harness.run("cuda", case, tensors)
         tensors.x[1], tensors.dy[1] = value, value
@@ -110,7 +110,7 @@ def test_real_layers_are_right_and_repeat_bit_for_bit(name, layout):
 @pytest.mark.parametrize("layout", [{}, LAST], ids=["NCHW", "channels-last"])
 def test_an_overflowed_gradient_of_a_filter_with_no_taps_reaches_only_its_bias(layout):
     case = depthwise(4, 6, 3, radius=(1, -1, -1, 0), **layout, **HALF)
-    with harness.rig("cuda") as device:
+    with harness.fixture("cuda") as device:
         tensors = harness.operands(case, device)
         wanted = harness.run("cuda", case, tensors)
         tensors.dy[:, 1:3] = math.inf

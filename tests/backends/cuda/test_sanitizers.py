@@ -12,7 +12,7 @@ import torch
 
 from sdc_fast.backends.cuda.program import files
 from tests import harness
-from tests.backends.cuda import rig
+from tests.backends.cuda import fixture
 from tests.backends.cuda.cases import SMALL, random_winograd_case
 
 CPU = torch.device("cpu")
@@ -33,15 +33,15 @@ QUICK = (
 
 @functools.cache
 def _support():
-    return [rig.build("-O2", "-r", rig.HERE / name) for name in ("emulator.cpp", "sanitized.cpp")]
+    return [fixture.build("-O2", "-r", fixture.HERE / name) for name in ("emulator.cpp", "sanitized.cpp")]
 
 
 @functools.cache
 def _executable(program):
-    return rig.build("-O0", *SANITIZERS, *_support(), text=rig.host_text(program))
+    return fixture.build("-O0", *SANITIZERS, *_support(), text=fixture.host_text(program))
 
 
-class Sanitized(rig.Emulator):
+class Sanitized(fixture.Emulator):
     """Runs each launch in a process of its own. ``without`` is a kernel and a barrier of its to leave out."""
 
     def __init__(self, backwards=False, without=(None, 0)):
@@ -66,28 +66,28 @@ class Sanitized(rig.Emulator):
 
 @pytest.mark.parametrize("name", QUICK)
 def test_the_kernels_are_clean(name):
-    with rig.installed(Sanitized()):
+    with fixture.installed(Sanitized()):
         harness.check("cuda", SMALL[name], device=CPU)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SMALL)
 def test_every_variant_is_clean(name):
-    with rig.installed(Sanitized()):
+    with fixture.installed(Sanitized()):
         harness.check_variants("cuda", SMALL[name], device=CPU)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(1000, 1012))
 def test_random_cases_are_clean(seed):
-    with rig.installed(Sanitized()):
+    with fixture.installed(Sanitized()):
         harness.check("cuda", harness.random_case(random.Random(seed), per="filter", dtype=torch.float32), device=CPU)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(1000, 1012))
 def test_random_winograd_cases_are_clean(seed):
-    with rig.installed(Sanitized()):
+    with fixture.installed(Sanitized()):
         harness.check("cuda", random_winograd_case(seed), "winograd", device=CPU)
 
 
@@ -96,7 +96,7 @@ def test_the_sanitizer_sees_a_tensor_that_is_too_short():
         def run(self, launch, source, *others):
             super().run(launch, source.as_strided((source.numel() - 1,), (1,)), *others)
 
-    with rig.installed(Short()), pytest.raises(AssertionError, match="heap-buffer-overflow"):
+    with fixture.installed(Short()), pytest.raises(AssertionError, match="heap-buffer-overflow"):
         harness.check("cuda", SMALL["depthwise_nhwc, pairs"].but(radius=1), device=CPU)
 
 
@@ -104,7 +104,7 @@ def test_the_sanitizer_sees_a_tensor_that_is_too_short():
 def test_no_result_depends_on_the_order_of_threads_or_blocks(name):
     results = []
     for backwards in (False, True):
-        with rig.installed(rig.Emulator(backwards=backwards)):
+        with fixture.installed(fixture.Emulator(backwards=backwards)):
             results.append(harness.check("cuda", SMALL[name], device=CPU))
     assert all(map(torch.equal, *results))
 
@@ -132,5 +132,5 @@ def test_leaving_out_any_barrier_gives_a_wrong_result(kernel, barrier):
     }[kernel.partition("_")[0]]
     with pytest.raises(AssertionError, match=r"beside a largest magnitude|AddressSanitizer|runtime error"):
         for backwards in (False, True):
-            with rig.installed(Sanitized(backwards, without=(kernel, barrier))):
+            with fixture.installed(Sanitized(backwards, without=(kernel, barrier))):
                 harness.check("cuda", case, device=CPU)

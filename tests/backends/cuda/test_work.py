@@ -10,7 +10,7 @@ from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cuda import plans
 from tests import harness
 from tests.backends.cuda.cases import BFLOAT, LAST, SMALL, dense, depthwise
-from tests.backends.cuda.rig import Emulator, installed
+from tests.backends.cuda.fixture import Emulator, installed
 
 CPU = torch.device("cpu")
 

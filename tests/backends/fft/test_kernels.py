@@ -59,7 +59,7 @@ def test_random_geometry(seed):
 @pytest.mark.parametrize(("operand", "reached"), [("x", (0, 2)), ("dy", (1, 2)), ("w", (0, 1))])
 def test_a_non_finite_value_shows_in_its_own_maps_and_in_no_other(operand, reached, value):
     case = BASE.but(channels=3, filters=3, groups=3, batch=3, radius=(6, 2, 4))
-    with harness.rig("fft") as device:
+    with harness.fixture("fft") as device:
         tensors = harness.operands(case, device)
     wanted = harness.expected(case, tensors)
     getattr(tensors, operand)[(2, 0, 6, 6) if operand == "w" else (0, 2, 14, 10)] = value
@@ -76,7 +76,7 @@ def test_a_non_finite_value_shows_in_its_own_maps_and_in_no_other(operand, reach
 
 def test_in_float16_the_gradient_at_a_filter_with_no_taps_is_not_used():
     case = BASE.but(dtype=torch.float16, radius=(6, -1))
-    with harness.rig("fft") as device:
+    with harness.fixture("fft") as device:
         tensors = harness.operands(case, device)
     wanted = harness.expected(case, tensors)
     tensors.dy[:, 1::2] = math.inf

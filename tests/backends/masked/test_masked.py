@@ -53,7 +53,7 @@ def test_the_usual_path_keeps_an_overflowed_float16_gradient_from_an_empty_filte
     radius[(0, 2) if per == "connection" else 2] = -1
     wanted = harness.expected(case, tensors)
     dy[0, 2] = torch.inf
-    with harness.rig("masked"):
+    with harness.fixture("masked"):
         y = sdc_fast.conv2d(
             x.requires_grad_(), w.requires_grad_(), radius, bias, 1, 1, ring_scale=scale, backend="masked"
         )

@@ -1,4 +1,4 @@
-"""Where the backend runs and why it refuses, and the names of Triton's that it or its rigs rely on."""
+"""Where the backend runs and why it refuses, and the names of Triton's that it or its fixtures rely on."""
 
 import os
 import subprocess
@@ -11,9 +11,9 @@ import torch
 from sdc_fast.backends import triton as backend
 from sdc_fast.backends.triton import device
 from sdc_fast.backends.triton.launch import InterpretedKernel
+from tests.backends.triton.fixture import interpreter, simulated
 from tests.backends.triton.offline import GPUS, planning_for
-from tests.backends.triton.rig import interpreter, simulated
-from tests.harness import Case, check, operands, problem_of, rig, run
+from tests.harness import Case, check, fixture, operands, problem_of, run
 
 triton = pytest.importorskip("triton")
 ON_GPU = problem_of(Case(), "cuda:0")
@@ -83,7 +83,7 @@ def test_torch_reports_the_shared_memory_that_a_program_can_have():
     assert hasattr(torch._C._CudaDeviceProperties, "shared_memory_per_block_optin")
 
 
-def test_the_interpreter_rig_catches_an_access_out_of_bounds():
+def test_the_interpreter_fixture_catches_an_access_out_of_bounds():
     case, bind = Case(), InterpretedKernel.bind
 
     def shortened(*arguments):
@@ -104,6 +104,6 @@ def test_a_side_stream_on_the_last_card(groups):
         pytest.skip("needs compute capability 8.0")
     last = torch.device("cuda", torch.cuda.device_count() - 1)
     case = Case(batch=32, channels=64, filters=64, groups=groups, size=28, layout="channels_last")
-    with rig("triton"), torch.cuda.stream(torch.cuda.Stream(last)), torch.cuda.device(0):
+    with fixture("triton"), torch.cuda.stream(torch.cuda.Stream(last)), torch.cuda.device(0):
         first, later = (check("triton", case, device=last) for _ in range(2))
     assert all(map(torch.equal, first, later))

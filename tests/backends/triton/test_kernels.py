@@ -17,7 +17,17 @@ from sdc_fast.backends import triton as backend
 from sdc_fast.backends.base import Pass
 from sdc_fast.backends.triton import layer
 from tests.backends.triton.offline import with_processors
-from tests.harness import Case, assert_close, check, check_variants, operands, precision, problem_of, random_case, rig
+from tests.harness import (
+    Case,
+    assert_close,
+    check,
+    check_variants,
+    fixture,
+    operands,
+    precision,
+    problem_of,
+    random_case,
+)
 
 LAST = {"layout": "channels_last"}
 HALF = {"dtype": torch.float16}
@@ -65,7 +75,7 @@ def test_every_variant(case):
 
 def test_the_tile_that_only_hopper_takes():
     case = Case(batch=1, channels=128, filters=128, size=(17, 16), radius=(1, 0), bias=False, **LAST, **BRAIN)
-    with rig("triton") as device, with_processors(device, 1) as gpu:
+    with fixture("triton") as device, with_processors(device, 1) as gpu:
         if gpu.capability[0] != 9:
             pytest.skip("needs compute capability 9")
         for name in ("dense-256x64x128", "dense-256x128x64"):
@@ -74,7 +84,7 @@ def test_the_tile_that_only_hopper_takes():
 
 def test_more_splits_than_lanes():
     case = Case(batch=9, channels=2, filters=3, size=16, needs=(False, True, True), kernel=1, padding=0)
-    with rig("triton") as device, with_processors(device, 132):
+    with fixture("triton") as device, with_processors(device, 132):
         check("triton", case, device=device)
 
 
@@ -84,7 +94,7 @@ def test_more_splits_than_lanes():
 def test_any_two_gradient_variants_work_together(case):
     """They share one staged copy of dy."""
     plan = backend.plan_backward
-    with rig("triton") as device:
+    with fixture("triton") as device:
         problem = problem_of(case, device)
         for picks in itertools.product(*(backend.variants(problem, which) for which in list(Pass)[1:])):
             with mock.patch.object(backend, "plan_backward", lambda p, _, needs, picks=picks: plan(p, picks, needs)):
@@ -100,7 +110,7 @@ def test_64_bit_offsets(case):
 def test_a_map_of_more_than_2_to_the_31_elements():
     """Only the four corners are read, so the map's other pages are never touched."""
     side = 46_400
-    with rig("triton") as device:
+    with fixture("triton") as device:
         x = torch.empty(1, 1, side, side, dtype=torch.float16, device=device)
         corners = torch.tensor([[1.0, 2.0], [3.0, 4.0]], dtype=x.dtype, device=device)
         x[0, 0, :: side - 1, :: side - 1] = corners
@@ -116,7 +126,7 @@ def test_a_map_of_more_than_2_to_the_31_elements():
 )
 def test_ring_factors_of_any_size(factors):
     """The forward kernel divides one ring's factor by the next."""
-    with rig("triton") as device, precision(False):
+    with fixture("triton") as device, precision(False):
         x, w, radius, *_ = operands(Case(kernel=5), device)
         scale = torch.tensor(factors, dtype=torch.float32, device=device)
         y = sdc_fast.conv2d(x, w, radius, ring_scale=scale, backend="triton")
@@ -125,7 +135,7 @@ def test_ring_factors_of_any_size(factors):
 
 @pytest.mark.parametrize("groups", [1, 4])
 def test_a_tap_dead_in_every_sample_gets_no_gradient_from_an_infinite_input(groups):
-    with rig("triton") as device:
+    with fixture("triton") as device:
         x, w, radius, _, _, dy = operands(Case(filters=4, groups=groups, per="sample", radius=(1, 0)), device)
         x[0, :, 3, 3] = math.inf
         sdc_fast.conv2d(x, w.requires_grad_(), radius, padding=1, groups=groups, backend="triton").backward(dy)
@@ -134,12 +144,15 @@ def test_a_tap_dead_in_every_sample_gets_no_gradient_from_an_infinite_input(grou
 
 
 def test_an_unknown_variant_is_named():
-    with rig("triton") as device, pytest.raises(ValueError, match=r"variant must be one of .*dense-.*got 'fastest'"):
+    with (
+        fixture("triton") as device,
+        pytest.raises(ValueError, match=r"variant must be one of .*dense-.*got 'fastest'"),
+    ):
         backend.plan_forward(problem_of(Case(), device), "fastest")
 
 
 def test_the_cases_reach_every_kind_of_variant():
-    with rig("triton") as device:
+    with fixture("triton") as device:
         problems = [problem_of(case, device) for case in DENSE + DEPTHWISE]
         names = {name for problem in problems for which in Pass for name in backend.variants(problem, which)}
     assert {re.sub(r"-[\dx]+", "", name) for name in names} == {

@@ -12,7 +12,7 @@ from sdc_fast.backends.base import Pass
 from sdc_fast.backends.triton import layer, toeplitz
 from tests import harness
 from tests.backends.triton.offline import run_pass, with_processors
-from tests.harness import Case, problem_of, rig
+from tests.harness import Case, fixture, problem_of
 
 
 def depthwise(channels, **fields):
@@ -55,12 +55,12 @@ def results(case, tensors):
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_every_variant(case):
-    with rig("triton") as device, with_processors(device, 132):
+    with fixture("triton") as device, with_processors(device, 132):
         check_variants(case, device)
 
 
 def test_64_bit_offsets():
-    with rig("triton") as device, mock.patch.object(layer, "needs_wide_offsets", lambda _: True):
+    with fixture("triton") as device, mock.patch.object(layer, "needs_wide_offsets", lambda _: True):
         check_variants(LAST.but(channels=2, filters=2, groups=2), device)
 
 
@@ -68,7 +68,7 @@ def test_64_bit_offsets():
 def test_a_non_finite_value_shows_in_its_own_maps_and_in_no_other(case, value):
     """The zeros of a Toeplitz matrix spread it. It lies at a map's end, beside another map in memory."""
     case = case.but(radius=(5, 2))
-    with rig("triton") as device:
+    with fixture("triton") as device:
         tensors = harness.operands(case, device)
         wanted = harness.expected(case, tensors)
         tensors.x[1, 0, -1, -1] = tensors.dy[1, 0, 0, 0] = value
@@ -84,7 +84,7 @@ def test_a_non_finite_value_shows_in_its_own_maps_and_in_no_other(case, value):
 
 def test_in_float16_the_gradient_at_a_filter_with_no_taps_is_not_used():
     case = LAST.but(radius=(6, -1))
-    with rig("triton") as device:
+    with fixture("triton") as device:
         tensors = harness.operands(case, device)
         wanted = harness.expected(case, tensors)
         tensors.dy[:, 1::2] = math.inf
@@ -125,5 +125,5 @@ def test_random_problems(seed):
     case = depthwise(rng.choice((1, 2, 5)), batch=rng.choice((1, 2, 3, 8)), kernel=kernel, padding=padding, seed=seed)
     case = case.but(size=(size[0], size[1] + rng.choice((0, -size[1] % 8))), bias=rng.random() < 0.5)
     case = case.but(layout=rng.choice(harness.LAYOUTS[:2] * 2 + harness.LAYOUTS), dtype=dtype, tf32=dtype.itemsize == 4)
-    with rig("triton") as device, with_processors(device, rng.choice((1, 132))):
+    with fixture("triton") as device, with_processors(device, rng.choice((1, 132))):
         check_variants(case, device)

@@ -5,8 +5,8 @@ import torch
 
 from sdc_fast.backends import triton as backend
 from sdc_fast.backends.base import Pass
+from tests.backends.triton.fixture import interpreter
 from tests.backends.triton.offline import run_pass
-from tests.backends.triton.rig import interpreter
 from tests.harness import Case, encoded, operands, precision, problem_of, run
 
 DENSE = Case(batch=1, channels=64, filters=16, size=4, kernel=5, padding=2, bias=False)

@@ -55,7 +55,7 @@ def simulated():
 
 
 @contextlib.contextmanager
-def rig():
+def fixture():
     if simulated():
         with installed(Emulator()):
             yield torch.device("cpu")

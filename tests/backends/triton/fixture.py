@@ -30,7 +30,7 @@ def simulated():
 
 
 @contextlib.contextmanager
-def rig():
+def fixture():
     pytest.importorskip("triton")
     if simulated():
         with interpreter():

@@ -6,7 +6,7 @@ import torch
 
 
 @contextlib.contextmanager
-def rig():
+def fixture():
     yield torch.device("cpu")
 
 

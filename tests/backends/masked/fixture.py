@@ -6,7 +6,7 @@ import torch
 
 
 @contextlib.contextmanager
-def rig():
+def fixture():
     yield torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
