@@ -38,7 +38,7 @@ CONTENDER, FAR_BEHIND_WEIGHT = 2.0, 0.1
 CLOSE = (0.5, 1.8)
 # A shape below the floor is as bad as giving up a factor of e on this many, and worse the further below it is. Timings
 # are noisy, so that cost sets in gradually, between these shares of the floor's allowance.
-PENALTY, DEPTH_WEIGHT, RAMP = 8.0, 4.0, (0.5, 1.7)
+PENALTY, DEPTH_WEIGHT, RAMP = 4.0, 16.0, (0.5, 1.7)
 # A kind of layer with few close shapes keeps near the lead of all kinds.
 PULL = 30.0
 LEADS, OVERHEADS = [step / 50 for step in range(25, 100)], range(0, 150_001, 10_000)

@@ -77,6 +77,8 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
         "strip": kernels * p.batch * height * ceil_div(width, 8) * math.prod(p.stride),
         "slide": chunks * p.batch * p.group_filters,
         "phase": chunks * p.batch * p.group_channels * math.prod(map(min, p.stride, p.in_size)),
+        "block": kernels * p.batch,
+        "block phase": kernels * p.batch * math.prod(map(min, p.stride, p.in_size)),
         "image": kernels * p.batch * (not p.channels_last),
         "kernel": kernels,
         "weight": kernels * p.taps,
