@@ -1,6 +1,6 @@
 """The rule for 3-D problems: whether 2-D kernels on slices beat torch's own 3-D convolution.
 
-It builds on the 2-D estimates. Its constants come from timing both ways on some 1,000 random 3-D layers, on two cores.
+It builds on the 2-D estimates. Its constants come from timing both ways on some 800 random 3-D layers, on two cores.
 """
 
 import math
@@ -14,7 +14,7 @@ MOVE, TAP, CALL = 0.085, 1e4, 4e4
 # A training step makes this many times the calls of a forward pass.
 TRAINING_CALLS = 4
 # The lead that our estimate must have, for a forward pass alone and for a training step.
-LEADS = (1.3, 1.1)
+LEADS = (1.2, 1.0)
 # For one small volume torch does not use oneDNN, and takes about this many times as long.
 SMALL_VOLUME, SMALL_VOLUME_SLOWDOWN = 20480, 1.8
 
@@ -33,4 +33,12 @@ def pays(problem: Problem, planar: Problem, needs: Needs) -> bool:
     small = p.batch == p.groups == 1 and p.in_channels * math.prod(p.in_size[:2]) <= SMALL_VOLUME
     if small and min(p.kernel_size[1:]) <= 3 and max(p.stride) == 1:
         theirs *= SMALL_VOLUME_SLOWDOWN
+    elif not depthwise:
+        theirs *= _share_inside(p)
     return ours * LEADS[training] < theirs
+
+
+def _share_inside(p: Problem) -> float:
+    """Return about what share of the slices that depth taps read are no padding. oneDNN skips the others."""
+    reach = p.padding[0] / p.dilation[0]
+    return max(1 - reach * (p.padding[0] + 1) / (p.kernel_size[0] * p.out_size[0] * p.stride[0]), 1 / p.kernel_size[0])
