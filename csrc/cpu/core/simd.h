@@ -10,8 +10,13 @@
 #include <immintrin.h>
 #endif
 
+#if defined(__OPTIMIZE__)
 #define SDC_INLINE inline __attribute__((always_inline))
 #define SDC_LAMBDA __attribute__((always_inline))
+#else  // Forced inlining would make a sanitizer's build take minutes.
+#define SDC_INLINE inline
+#define SDC_LAMBDA
+#endif
 #define SDC_UNROLL _Pragma("GCC unroll 32")
 #define SDC_UNROLL_TWICE _Pragma("GCC unroll 2")
 #define SDC_ROLLED _Pragma("GCC unroll 1")

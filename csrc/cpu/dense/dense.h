@@ -196,8 +196,10 @@ void for_each_task(const Dense& d, Grid grid, double pack_cost, Task task) {
   const Index ranges = std::min(grid.count(), kRangesPerThread * threads);
   parallel_for(threads, ranges * groups * parts, [&](Index i) {
     const Index group = i / parts % groups;
-    const Span part = d.share_panels(group, parts, i % parts),
-               regions = share(grid.count(), ranges, i / parts / groups);
+    // Threads take ranges that lie far apart, since neighbouring sheets of a dilated layer share cache lines.
+    const Index turn = i / parts / groups,
+                range = ranges % threads ? turn : turn % threads * (ranges / threads) + turn / threads;
+    const Span part = d.share_panels(group, parts, i % parts), regions = share(grid.count(), ranges, range);
     for (Index r = regions.begin; r < regions.end && !part.empty(); ++r) {
       task(group, grid[r], r + 1 < regions.end ? grid[r + 1] : Region{}, part);
     }

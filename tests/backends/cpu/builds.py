@@ -21,7 +21,7 @@ SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DSDC_
 COUNT = ["-fsanitize-coverage=trace-pc", "-DCOUNT_BLOCKS"]
 # Each is a compiler with its flags, and what runs the result.
 BUILDS = {
-    "sanitized": (["g++", "-Og", "-DSDC_LANES=8", *SANITIZE, *COUNT], []),
+    "sanitized": (["g++", "-O0", "-DSDC_LANES=8", *SANITIZE, *COUNT], []),
     "sanitized-avx2": (["g++", "-Og", *AVX2, *SANITIZE], []),
     "sanitized-16-lanes": (["g++", "-Og", "-DSDC_LANES=16", *SANITIZE], []),
     "clang": (["clang++", "-O2", *AVX2], []),
