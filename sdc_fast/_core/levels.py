@@ -38,14 +38,18 @@ class RingTable:
     def by_tap(self, kernel_size: tuple[int, ...]) -> tuple[Tensor, ...]:
         """Return each tap's cutoff and each tap's factor."""
         if is_traced() or self.volatile:
-            return self.values[:, rings_of_taps(kernel_size, self.values.device)].unbind()
+            return self._spread(kernel_size)
         found = self._by_tap.get(kernel_size)
         if found is None:
             with torch.inference_mode(False):  # Inference tensors cannot be saved for backward.
-                found = self.values[:, rings_of_taps(kernel_size, self.values.device)].unbind()
+                found = self._spread(kernel_size)
             if not _is_capturing(self.values.device):
                 self._by_tap[kernel_size] = found
         return found
+
+    def _spread(self, kernel_size: tuple[int, ...]) -> tuple[Tensor, ...]:
+        rings = rings_of_taps(kernel_size, self.values.device)
+        return self.values.index_select(1, rings.view(-1)).view(2, *kernel_size).unbind()
 
 
 def level_shape(per: Per, batch: int, weight_shape: Sequence[int]) -> tuple[int, ...]:

@@ -15,8 +15,8 @@ MOVE, TAP, CALL = 0.085, 1e4, 4e4
 TRAINING_CALLS = 4
 # The lead that our estimate must have, for a forward pass alone and for a training step.
 LEADS = (1.2, 1.0)
-# For one small volume torch does not use oneDNN, and takes about this many times as long.
-SMALL_VOLUME, SMALL_VOLUME_SLOWDOWN = 20480, 1.8
+# For one small volume torch does not use oneDNN, and has no cost of calling it, but works this many times as long.
+SMALL_VOLUME, SMALL_VOLUME_SLOWDOWN = 20480, 2.2
 
 
 def pays(problem: Problem, planar: Problem, needs: Needs) -> bool:
@@ -31,11 +31,17 @@ def pays(problem: Problem, planar: Problem, needs: Needs) -> bool:
     # torch sums over the depth taps as it does over channels, and trains a depthwise layer as it does a grouped one.
     theirs = rule.costs(planar._replace(in_channels=max(taps, 1 + depthwise) * p.in_channels), needs)[1]
     small = p.batch == p.groups == 1 and p.in_channels * math.prod(p.in_size[:2]) <= SMALL_VOLUME
-    if small and min(p.kernel_size[1:]) <= 3 and max(p.stride) == 1:
-        theirs *= SMALL_VOLUME_SLOWDOWN
+    if small and min(p.kernel_size[1:]) <= 3:
+        theirs = (theirs - _cost_of_calling(planar, needs)) * (SMALL_VOLUME_SLOWDOWN if max(p.stride) == 1 else 1)
     elif not depthwise:
         theirs *= _share_inside(p)
     return ours * LEADS[training] < theirs
+
+
+def _cost_of_calling(planar: Problem, needs: Needs) -> float:
+    """Return the part of the 2-D estimate that even a problem with no work has."""
+    least = planar._replace(batch=min(planar.batch, 2), in_channels=1, out_channels=1, in_size=(1, 1), out_size=(1, 1))
+    return rule.costs(least, needs)[1]
 
 
 def _share_inside(p: Problem) -> float:
