@@ -38,10 +38,10 @@ struct Job {
 };
 
 // A box of TILE_SAMPLES x ROWS x COLUMNS pixels in each of COUNT channels of `Tensor`, kept as float32 in shared
-// memory. The pitches keep the lanes of a warp on different banks. VECTOR pixels are fetched at once, and ALIGNED
-// floats can be read or written at once.
-template <class Tensor, int COUNT, int ROWS, int COLUMNS, int ROW_PITCH, int SAMPLE_PITCH, int CHANNEL_PITCH,
-          int VECTOR, int ALIGNED>
+// memory. The pitches, and a gap after each pair of rows, keep the lanes of a warp on different banks. VECTOR pixels
+// are fetched at once, and ALIGNED floats can be read or written at once.
+template <class Tensor, int COUNT, int ROWS, int COLUMNS, int ROW_PITCH, int PAIR_GAP, int SAMPLE_PITCH,
+          int CHANNEL_PITCH, int VECTOR, int ALIGNED>
 struct Box {
   static constexpr int FLOATS = ceil_div(COUNT * CHANNEL_PITCH, 4) * 4;
   static constexpr int ACROSS = COLUMNS / VECTOR;
@@ -56,7 +56,7 @@ struct Box {
   static constexpr int IN_FLIGHT = ceil_div(ITEMS, THREADS * ROUNDS);
 
   static constexpr int index(int channel, int sample, int row, int column) {
-    return channel * CHANNEL_PITCH + sample * SAMPLE_PITCH + row * ROW_PITCH + column;
+    return channel * CHANNEL_PITCH + sample * SAMPLE_PITCH + row * ROW_PITCH + (row >> 1) * PAIR_GAP + column;
   }
 
   // Fill the box from `corner` on, with zeros outside the maps. `channel_at` gives -1 for a channel that is not wanted.
@@ -93,8 +93,8 @@ struct Box {
   }
 };
 
-using Patch = Box<Source, CHUNK * BLOCK_GROUPS, PATCH_ROWS, PATCH_COLUMNS, PATCH_ROW_PITCH, PATCH_SAMPLE_PITCH,
-                  PATCH_CHANNEL_PITCH, PATCH_VECTOR, PATCH_ALIGNED>;
+using Patch = Box<Source, CHUNK * BLOCK_GROUPS, PATCH_ROWS, PATCH_COLUMNS, PATCH_ROW_PITCH, PATCH_PAIR_GAP,
+                  PATCH_SAMPLE_PITCH, PATCH_CHANNEL_PITCH, PATCH_VECTOR, PATCH_ALIGNED>;
 
 INLINE Corner patch_corner(Corner tile) {
   return {tile.sample, greater(0, Rows::lowest(tile.row)), Columns::shift(tile.column) + PATCH_LEFT};

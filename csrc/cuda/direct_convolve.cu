@@ -177,6 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_convolv
         const int top = first_row + skipped * Rows::SOURCE_STEP;
         ROLLED for (int source = from; source < to; ++source) {
           int pixels = Patch::index(SIDE_BY_SIDE ? team : source, strip.sample, top, Columns::shift(strip.column));
+          int step = Patch::index(0, 0, (top & 1) + Rows::SOURCE_STEP, 0) - Patch::index(0, 0, top & 1, 0);
           const int first = weight_index(team, source, begin), last = first + (end - begin) / ROW_STEP * WEIGHT_PITCH;
           ROLLED for (int at = first; at <= last; at += Rows::TAP_STEP / ROW_STEP * WEIGHT_PITCH) {
             float taps[WEIGHT_ROW];
@@ -186,7 +187,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_convolv
                 sums[d][pixel] = fmaf(value, taps[tap * DEPTH + d], sums[d][pixel]);
               }
             });
-            pixels += Rows::SOURCE_STEP * PATCH_ROW_PITCH;
+            pixels += step;
+            // Only every other step crosses a gap.
+            if (PATCH_PAIR_GAP) step = Patch::index(0, 0, 2 * Rows::SOURCE_STEP, 0) - step;
           }
         }
       });

@@ -16,8 +16,8 @@ constexpr int OWN_TAPS = OWN_ROWS * KERNEL_W;
 constexpr int SUM_PITCH = THREADS + 1;  // Odd, so that the taps of one thread lie on different banks.
 constexpr int DY_ALIGNED = gcd(STRIP, 4);
 
-using Gradient = Box<Target, BLOCK_DEPTH, TILE_ROWS, TILE_COLUMNS, DY_ROW_PITCH, DY_SAMPLE_PITCH, DY_CHANNEL_PITCH,
-                     TARGET_VECTOR, DY_ALIGNED>;
+using Gradient = Box<Target, BLOCK_DEPTH, TILE_ROWS, TILE_COLUMNS, DY_ROW_PITCH, DY_PAIR_GAP, DY_SAMPLE_PITCH,
+                     DY_CHANNEL_PITCH, TARGET_VECTOR, DY_ALIGNED>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) direct_weight_gradient(const Arguments args) {
   __shared__ __align__(16) float memory[greater(Patch::FLOATS + Gradient::FLOATS + WINDOW, (OWN_TAPS + 1) * SUM_PITCH)];

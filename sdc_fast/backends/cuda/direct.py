@@ -1,18 +1,20 @@
 """Tilings for the direct kernels (csrc/cuda/direct*), which take any layer whose window fits in shared memory."""
 
-import collections
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from sdc_fast.backends.base import ceil_div, round_up, stride_phases
+from sdc_fast.backends.cuda import banks
+from sdc_fast.backends.cuda.banks import Box
 from sdc_fast.backends.cuda.geometry import THREADS, WARP, Axis, Tiling, View, resident_blocks
 
 # Four blocks of this much shared memory fit a GTX 1080 Ti's multiprocessor. A block may take the second figure when
 # nothing less will do: 48 KB, less its lists of filters.
 USUAL_FLOATS = 6000
 MAX_FLOATS = 12000
+MULTIPROCESSOR_FLOATS = 4 * USUAL_FLOATS
 # Sums that a thread keeps for a weight gradient: 8 filters of 3x3, or one of 9x9.
 MAX_SUMS = 81
 # Source channels staged in one round of the forward pass: enough that a round of 3x3 is 4,608 multiply-adds a thread.
@@ -55,24 +57,6 @@ class Tile(NamedTuple):
     samples: int
     rows: int
     strips: int
-
-
-class Box(NamedTuple):
-    """A box in shared memory; see `Box` in direct.cuh."""
-
-    rows: int
-    columns: int
-    vector: int
-    aligned: int
-    left: int = 0
-    window: int = 0
-
-    def floats(self, samples: int) -> int:
-        """Return one channel's size, with the most padding that `_pitches` may add."""
-        return samples * (self.rows * (self.columns + self.aligned) + WARP // 2) + WARP // 2
-
-    def fetches(self, samples: int) -> int:
-        return samples * self.rows * self.columns // self.vector
 
 
 def tiling(view: View, style: Style, for_weight: bool) -> Tiling | None:
@@ -128,18 +112,29 @@ def _convolution(view: View, style: Style, side: int) -> Tiling | None:
     if tile is None:
         return None
     patch = _patch(phase, strip, tile)
-    slots = list(itertools.product(range(tile.samples), range(tile.rows), range(tile.strips)))[:WARP]
+    slots = list(itertools.product(range(tile.samples), range(tile.rows), range(tile.strips)))
     lanes = [(0, sample, phase.rows.shift(row), columns.shift(at * strip)) for sample, row, at in slots]
     registers = depth * strip + min(patch.window, columns.span(strip)) + min(depth * columns.size, 32)
+    resident = resident_blocks(threads, registers + SPARE_REGISTERS)
+    staged = chunk(tile)
+    spare = _spare_floats(staged * floats(tile), resident) // (side * staged)
+    layout = banks.layout(patch, tile.samples, lanes, spare)
+    # Stage fewer channels at a time if only the padding keeps a fourth block off the multiprocessor. In simulation,
+    # that makes a 3x3 layer of stride 2 a tenth faster.
+    sizes = (tile.samples * patch.rows * patch.columns, layout.channel_pitch)
+    bare, padded = (side * size + teams * team_weights for size in sizes)
+    if staged * bare <= USUAL_FLOATS < staged * padded:
+        staged = _depth(view.sources, max(1, USUAL_FLOATS // padded))
     constants = {
-        **_shared_constants(view, strip, tile, patch, lanes),
+        **_shared_constants(view, strip, tile, patch),
+        **layout.constants("PATCH"),
         "THREADS": threads,
-        "MIN_BLOCKS": resident_blocks(threads, registers + SPARE_REGISTERS),
+        "MIN_BLOCKS": resident,
         "TEAMS": teams,
         "SIDE_BY_SIDE": side > 1,
         "ROW_PHASES": phases,
         "DEPTH": depth,
-        "CHUNK": chunk(tile),
+        "CHUNK": staged,
         "WEIGHT_PITCH": _weight_pitch(columns, depth),
     }
     blocks = ceil_div(view.groups, side) * ceil_div(view.targets, teams * depth) * phases
@@ -197,18 +192,21 @@ def _weight_gradient(view: View, style: Style, side: int) -> Tiling | None:
         return None
     patch, dy = _patch(view, strip, tile), _dy(view, strip, tile)
     slots = list(itertools.product(range(tile.rows), range(tile.samples), range(tile.strips)))[:slices]
-    members = list(itertools.islice(itertools.product(range(parts), slots, range(chunk)), WARP))
+    members = list(itertools.islice(itertools.product(range(parts), slots, range(chunk)), THREADS))
     lanes = [
         (channel, sample, rows.shift(row) + part * rows.dilation, columns.shift(at * strip))
         for part, (row, sample, at), channel in members
     ]
     dy_lanes = [(0, sample, row, at * strip) for _, (row, sample, at), _ in members]
     registers = depth * (own_rows * columns.size + 1) + 2 * strip + min(own_rows, 3) * columns.span(strip)
+    resident = resident_blocks(threads, registers + SPARE_REGISTERS)
+    spare = _spare_floats(floats(tile), resident) // (side * chunk + teams * depth)
     constants = {
-        **_shared_constants(view, strip, tile, patch, lanes),
-        **_pitches("DY", dy, tile.samples, dy_lanes),
+        **_shared_constants(view, strip, tile, patch),
+        **banks.layout(patch, tile.samples, lanes, spare).constants("PATCH"),
+        **banks.layout(dy, tile.samples, dy_lanes, spare).constants("DY"),
         "THREADS": threads,
-        "MIN_BLOCKS": resident_blocks(threads, registers + SPARE_REGISTERS),
+        "MIN_BLOCKS": resident,
         "TEAMS": teams,
         "SIDE_BY_SIDE": side > 1,
         "ROW_PHASES": 1,
@@ -317,10 +315,13 @@ def _cheapest(
     return min(fitting, default=(0.0, None))
 
 
-Lanes = Sequence[tuple[int, int, int, int]]  # The channel, sample, row and column that each lane of a warp reads.
+def _spare_floats(floats: int, blocks: int) -> int:
+    """Return by how much a block's shared memory can grow before fewer fit a multiprocessor, counting to ``blocks``."""
+    resident = min(blocks, MULTIPROCESSOR_FLOATS // floats)
+    return min(MAX_FLOATS, MULTIPROCESSOR_FLOATS // resident) - floats
 
 
-def _shared_constants(view: View, strip: int, tile: Tile, patch: Box, lanes: Lanes) -> dict[str, int]:
+def _shared_constants(view: View, strip: int, tile: Tile, patch: Box) -> dict[str, int]:
     return {
         "STRIP": strip,
         "TILE_SAMPLES": tile.samples,
@@ -333,30 +334,4 @@ def _shared_constants(view: View, strip: int, tile: Tile, patch: Box, lanes: Lan
         "PATCH_LEFT": patch.left,
         "PATCH_VECTOR": patch.vector,
         "PATCH_ALIGNED": patch.aligned,
-        **_pitches("PATCH", patch, tile.samples, lanes),
     }
-
-
-def _pitches(name: str, box: Box, samples: int, lanes: Lanes) -> dict[str, int]:
-    """Pad a box's rows, samples and channels so that a warp's read takes the fewest trips to the 32 banks."""
-    unit = box.aligned
-    together = WARP // unit  # Lanes whose vectors are served in one trip, if they lie on different banks.
-
-    def trips(pitches: tuple[int, int, int]) -> int:
-        places = [(c * pitches[0] + n * pitches[1] + r * pitches[2] + column) // unit for c, n, r, column in lanes]
-        phases = (set(places[start : start + together]) for start in range(0, len(places), together))
-        return sum(max(collections.Counter(place % together for place in phase).values()) for phase in phases)
-
-    def padded(size: int, most: int, dimension: int) -> range:
-        varies = any(lane[dimension] for lane in lanes)
-        return range(round_up(size, unit), size + (most if varies else unit - 1) + 1, unit)
-
-    candidates = (
-        # An odd channel pitch also serves channels-last staging, where neighbouring lanes write neighbouring channels.
-        (channel, sample, row)
-        for row in padded(box.columns, unit, 2)
-        for sample in padded(box.rows * row, WARP // 2, 1)
-        for channel in range((samples * sample // unit | 1) * unit, samples * sample + WARP // 2 + 1, 2 * unit)
-    )
-    best = min(candidates, key=lambda pitches: (trips(pitches), pitches))
-    return {f"{name}_{level}_PITCH": pitch for level, pitch in zip(("CHANNEL", "SAMPLE", "ROW"), best, strict=True)}
