@@ -92,7 +92,7 @@ def _bind(
     if torch.compiler.is_dynamo_compiling() and not watched:
         from sdc_fast._core import compile
 
-        kernels = compile.operator_or_none(settings.backend, problem, needs)
+        kernels = compile.operator_or_none(settings.backend, problem, needs, input)
     elif not watched:
         rings_of_taps(problem.kernel_size, problem.device, keep=True)
         problem = with_flags(problem)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx.experimental import symbolic_shapes
 
 from sdc_fast._core import ops
@@ -20,16 +21,27 @@ _hint = vars(symbolic_shapes).get("optimization_hint") or vars(symbolic_shapes)[
 UNKNOWN_SIZE = 32
 
 
-def operator_or_none(backend: str, problem: Problem, needs: Needs) -> Forward | None:
+def operator_or_none(backend: str, problem: Problem, needs: Needs, x: Tensor) -> Forward | None:
     """Return the operator, or None if plain operations are as fast: the compiler can fuse their mask.
 
     A graph with dynamic sizes follows the call that it was traced with. That decides speed only, never results.
     """
+    # Inductor runs its own 2-D convolutions on a CPU channels-last, and the code between layers of two layouts is slow.
+    # It fuses our conversions into their neighbours, but a leaf that needs a gradient has none inside the graph.
+    follows_inductor = problem.device.type == "cpu" and problem.rank == 2 and not (x.requires_grad and x.is_leaf)
+    converts = follows_inductor and not problem.channels_last
+    if converts:
+        problem = problem._replace(channels_last=True)
     plain = _prefers_plain(backend, needs, *[_traced(field) for field in problem])
     # Per-sample masks fold the batch into groups, which would tie the graph to one batch size.
     if plain and (problem.per in ("filter", "connection") or symbolic_shapes.has_static_value(problem.batch)):
         return None
-    return functools.partial(ops.convolve, backend, problem, needs)
+    operator = functools.partial(ops.convolve, backend, problem, needs)
+    return functools.partial(_through_channels_last, operator) if converts else operator
+
+
+def _through_channels_last(operator: Forward, x: Tensor, *others: Any) -> Tensor:
+    return operator(x.contiguous(memory_format=torch.channels_last), *others).contiguous()
 
 
 def _traced(field: Any) -> Any:

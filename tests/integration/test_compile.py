@@ -439,3 +439,14 @@ def test_opcheck(case, backend):
         if needed:
             tensor.requires_grad_()
     torch.library.opcheck(torch.ops.sdc_fast.conv2d.default, (x, w, bias, *others))
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["after another operation", "on a leaf"])
+def test_a_cpu_layer_inside_a_graph_runs_channels_last_as_inductors_own_do(inside, monkeypatch):
+    seen, passes_for = [], ops.passes_for
+    monkeypatch.setattr(ops, "passes_for", lambda *given: seen.append(given[1].channels_last) or passes_for(*given))
+    model = nn.Sequential(nn.Tanh() if inside else nn.Identity(), sdc_fast.SDConv2d(3, 8, 3, backend="cpu"))
+    found = step(model, images(), forward=compiled(model)[0])
+    assert seen == [inside, inside]
+    assert found[0].is_contiguous()
+    assert_same(found, step(oracle(model), images()))
