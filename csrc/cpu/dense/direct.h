@@ -324,7 +324,8 @@ inline void weight_gradient(const Problem& p) {
       const Region region = grid[r];
       const Phase down = p.down.forward(region.rect.rows), across = p.across.forward(region.rect.cols);
       const Index images = region.images.size(), panel_floats = spread(region.size() * kPanel);
-      const auto [rows, cols] = p.x.bounds();  // Padding is never read.
+      // Padding is never read. These are no structured bindings, which a C++17 lambda may not capture.
+      const Span rows = p.x.bounds().rows, cols = p.x.bounds().cols;
       const Source x(Stretches(&down, 1, rows, rows), Stretches(&across, 1, cols, cols), images, pixel);
       const Scratch dy_data({block.panels.size(), panel_floats});
       const Stack dy(dy_data, region.rect, kPanel);
