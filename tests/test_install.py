@@ -24,6 +24,23 @@ for backend in ("auto", "cpu"):
         print(y.flatten().tolist(), torch.autograd.grad(y.sum(), w)[0].sum().item())
     except RuntimeError as error:
         print(error)
+
+from sdc_fast.backends.cuda.program import files
+assert "common.cuh" in files()
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Conv2d(16, 32, 3), torch.nn.ReLU(), torch.nn.Conv2d(32, 32, 7, groups=32))
+images = torch.randn(4, 16, 16, 16)
+plain = model(images)
+torch.testing.assert_close(sdc_fast.accelerate(model)(images), plain, rtol=1e-4, atol=1e-4)
+scheduler = sdc_fast.RateScheduler(sdc_fast.convert(model), sdc_fast.schedules.linear(5))
+optimizer = torch.optim.SGD(model.parameters(), 1)
+for _ in range(5):
+    optimizer.zero_grad()
+    model(images).square().mean().backward()
+    optimizer.step()
+    scheduler.step()
+assert model.eval()(images).square().mean() < 0.8 * plain.square().mean()
 """
 RIGHT = "[9.0, 1.0, 0.0] 10.0"
 
