@@ -109,6 +109,7 @@ def _load(planner: Planner, name: str, pointers: Pointers, tile: Strips, *more: 
     # the kernels with so many loads or selections for each product that it would spill.
     problem, warps = planner.problem, THREADS // 32
     crowded = problem.per == "sample" or (name == "depthwise_weight_gradient" and max(problem.stride) > 1)
+    crowded |= name == "depthwise_direct" and tile.fitted > 0 and problem.dtype.itemsize > 2
     registers = MAX_REGISTERS if crowded else None
     return planner.load(f"depthwise.{name}", pointers, planner.layer, tile, *more, warps=warps, registers=registers)
 

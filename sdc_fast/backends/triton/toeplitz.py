@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sdc_fast._core.problem import Problem, Sizes
-from sdc_fast.backends.base import ALIGNMENT, Pass, allocator, ceil_div, conform, round_up
+from sdc_fast.backends.base import ALIGNMENT, Pass, allocator, ceil_div, conform, needs_wide_offsets, round_up
 from sdc_fast.backends.triton import device
 from sdc_fast.backends.triton.launch import Kernel
 from sdc_fast.backends.triton.layer import LayerConstants, layer_constants
@@ -65,6 +65,7 @@ def takes(problem: Problem) -> bool:
         and problem.taps >= MIN_TAPS
         and problem.kernel_size[1] >= MIN_WIDTH
         and all(padding < size for padding, size in zip(problem.padding, problem.kernel_size, strict=True))
+        and not needs_wide_offsets(problem)  # With 64-bit offsets the product's addresses spill.
     )
 
 

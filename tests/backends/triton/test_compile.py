@@ -66,7 +66,7 @@ LAYERS = {
     "Toeplitz, NCHW, TF32": (None, depthwise(512, 14, 27, batch=32, **NCHW, **TF32)),
     "Toeplitz, odd, NCHW, float16": (None, depthwise(100, 75, 13, batch=7, bias=True, dtype=torch.float16, **NCHW)),
     "Toeplitz, 1-D": (None, depthwise(256, (1, 500), batch=32, **NCHW).but(kernel=(1, 31), padding=(0, 15))),
-    "Toeplitz, 64-bit": (None, depthwise(64, 512, 9, dtype=torch.float16)),
+    "depthwise 9x9, 64-bit": (None, depthwise(64, 512, 9, dtype=torch.float16)),
     "depthwise 27x27, small map, float32": (None, depthwise(512, 14, 27, dtype=torch.float32)),
     "depthwise, multiplier, 64-bit": (None, depthwise(64, 512, filters=128, dtype=torch.float16)),
 }

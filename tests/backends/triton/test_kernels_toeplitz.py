@@ -2,14 +2,13 @@
 
 import math
 import random
-from unittest import mock
 
 import pytest
 import torch
 
 from sdc_fast.backends import triton as backend
 from sdc_fast.backends.base import Pass
-from sdc_fast.backends.triton import layer, toeplitz
+from sdc_fast.backends.triton import toeplitz
 from tests import harness
 from tests.backends.triton.offline import run_pass, with_processors
 from tests.harness import Case, fixture, problem_of
@@ -59,9 +58,8 @@ def test_every_variant(case):
         check_variants(case, device)
 
 
-def test_64_bit_offsets():
-    with fixture("triton") as device, mock.patch.object(layer, "needs_wide_offsets", lambda _: True):
-        check_variants(LAST.but(channels=2, filters=2, groups=2), device)
+def test_maps_that_need_64_bit_offsets_are_left_to_the_direct_kernels():
+    assert not toeplitz.takes(problem_of(IN_PLACE)._replace(batch=2**30))
 
 
 @pytest.mark.parametrize(("case", "value"), [(IN_PLACE, math.inf), (LAST, math.nan)], ids=["NCHW", "channels-last"])
