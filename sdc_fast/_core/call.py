@@ -11,7 +11,7 @@ from sdc_fast._compat import any_autocast, matcher, never_compiled
 from sdc_fast._core import memo
 from sdc_fast._core.arguments import autocast_dtype, describe_call, settle, with_flags
 from sdc_fast._core.autograd import differentiable, gradients_wanted
-from sdc_fast._core.levels import RingTable, rings_of_taps, whole_kernel
+from sdc_fast._core.levels import RingTable, is_capturing, rings_of_taps, whole_kernel
 from sdc_fast._core.passes import Passes, radius_gates
 from sdc_fast._core.problem import Problem, Settings, Sizes
 from sdc_fast._core.watchers import is_traced, needs_plain_ops
@@ -140,7 +140,7 @@ def _adapt(
 
 def _with_whole_kernel(run: Forward, problem: Problem) -> Bound:
     description = (problem.out_channels, problem.kernel_size, problem.dtype, problem.device)
-    if is_traced() or (problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if is_traced() or is_capturing(problem.device):
         return lambda x, w, bias, levels, rings: run(x, w, bias, *whole_kernel(*description))
     whole_levels, whole_rings = whole_kernel(*description)
     return lambda x, w, bias, levels, rings: run(x, w, bias, whole_levels, whole_rings)

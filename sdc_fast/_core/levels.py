@@ -43,7 +43,7 @@ class RingTable:
         if found is None:
             with torch.inference_mode(False):  # Inference tensors cannot be saved for backward.
                 found = self._spread(kernel_size)
-            if not _is_capturing(self.values.device):
+            if not is_capturing(self.values.device):
                 self._by_tap[kernel_size] = found
         return found
 
@@ -115,7 +115,7 @@ def _constant(make: Callable[..., Any], device: torch.device, *arguments: Any, k
     found = _CONSTANTS.get(key)
     if found is not None:
         return found
-    if not keep or _is_capturing(device):
+    if not keep or is_capturing(device):
         return make(device, *arguments)
     with torch.inference_mode(False):
         found = make(device, *arguments)
@@ -124,5 +124,5 @@ def _constant(make: Callable[..., Any], device: torch.device, *arguments: Any, k
     return _CONSTANTS.setdefault(key, found)
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -12,7 +12,7 @@ from sdc_fast.backends.base import Needs
 
 _ONEDNN_DTYPES = [dtype for dtype in (torch.float32, torch.bfloat16, torch.float16) if _compat.onednn_supports(dtype)]
 # torch does not give oneDNN a single image of up to this many elements.
-_SMALL_IMAGE = 20480
+SMALL_IMAGE = 20480
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:
@@ -23,7 +23,7 @@ def needs_float32(problem: Problem) -> bool:
     """Say whether torch would add in a half-precision type, as its CPU convolution does without oneDNN."""
     if problem.dtype.itemsize != 2 or problem.device.type != "cpu":
         return False
-    small = problem.batch == 1 and problem.in_channels * math.prod(problem.in_size) <= _SMALL_IMAGE
+    small = problem.batch == 1 and problem.in_channels * math.prod(problem.in_size) <= SMALL_IMAGE
     return small or not uses_onednn(problem.dtype)
 
 

@@ -135,7 +135,7 @@ class RadiusConv2d(nn.Conv2d):
         if radius.shape != (filters,):
             raise RuntimeError(f"radius must have shape ({filters},), one for each filter, got {tuple(radius.shape)}")
         levels = radius.to(weight.device, torch.float32, copy=True).view(filters, 1, 1, 1)
-        rings = radius_table((max(height, width) - 1) // 2, weight.dtype, weight.device)
+        rings = radius_table(outer_ring((height, width)), weight.dtype, weight.device)
         return convolve(input, weight, self.bias, levels, rings, settings_of(2, *options, self.backend))
 
     def _values(self) -> tuple[int, ...]:

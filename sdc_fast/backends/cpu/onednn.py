@@ -48,6 +48,9 @@ def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
         "mask call": not p.whole,
         "group": share * p.groups,
         # torch has its own kernel for one small image.
-        "oneDNN call": p.batch > 1 or p.groups > 1 or math.prod(p.input_shape) > 20480 or min(p.kernel_size) > 3,
+        "oneDNN call": p.batch > 1
+        or p.groups > 1
+        or math.prod(p.input_shape) > aten.SMALL_IMAGE
+        or min(p.kernel_size) > 3,
         "call": 1,
     }

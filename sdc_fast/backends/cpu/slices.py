@@ -6,6 +6,7 @@ It builds on the 2-D estimates. Its constants come from timing both ways on some
 import math
 
 from sdc_fast._core.problem import Problem
+from sdc_fast.backends import aten
 from sdc_fast.backends.base import Needs
 from sdc_fast.backends.cpu import rule
 
@@ -16,7 +17,7 @@ TRAINING_CALLS = 4
 # The lead that our estimate must have, for a forward pass alone and for a training step.
 LEADS = (1.2, 1.0)
 # For one small volume torch does not use oneDNN, and has no cost of calling it, but works this many times as long.
-SMALL_VOLUME, SMALL_VOLUME_SLOWDOWN = 20480, 2.2
+SMALL_VOLUME_SLOWDOWN = 2.2
 
 
 def pays(problem: Problem, planar: Problem, needs: Needs) -> bool:
@@ -30,7 +31,7 @@ def pays(problem: Problem, planar: Problem, needs: Needs) -> bool:
     ours = taps * rule.costs(planar, needs)[0] + moved * MOVE + calls
     # torch sums over the depth taps as it does over channels, and trains a depthwise layer as it does a grouped one.
     theirs = rule.costs(planar._replace(in_channels=max(taps, 1 + depthwise) * p.in_channels), needs)[1]
-    small = p.batch == p.groups == 1 and p.in_channels * math.prod(p.in_size[:2]) <= SMALL_VOLUME
+    small = p.batch == p.groups == 1 and p.in_channels * math.prod(p.in_size[:2]) <= aten.SMALL_IMAGE
     if small and min(p.kernel_size[1:]) <= 3:
         theirs = (theirs - _cost_of_calling(planar, needs)) * (SMALL_VOLUME_SLOWDOWN if max(p.stride) == 1 else 1)
     elif not depthwise:
