@@ -19,11 +19,16 @@ PATTERNS = ("stripe", "patch", "outside", "speckle", "pixel", "elements", "chann
 VALUES = (0.0, -9999.0, 1e9, torch.finfo(torch.float32).min)
 # Ordinary values are cut to this, so that -9999 is 1,000 times all of them.
 _LARGEST = 9.0
+_FAST_KERNELS = {
+    1: (3, 5, 7, 31),
+    2: (3, 3, 3, 5, 7, (1, 3), (1, 5), (1, 7), (3, 1), (5, 1), (7, 1)),
+    3: (3, 3, 5, (1, 3, 3), (5, 3, 3), (3, 1, 1)),
+}
 
 
 def pattern(name, shape, rng):
     """Mark the elements that a pattern replaces. Only the last two differ between channels."""
-    n, c, h, w = shape
+    n, c, *sizes = shape
     generator = torch.Generator().manual_seed(rng.randrange(2**31))
 
     def span(size):
@@ -32,14 +37,13 @@ def pattern(name, shape, rng):
 
     mask = torch.zeros(shape, dtype=torch.bool)
     if name in ("speckle", "elements"):
-        mask |= torch.rand(n, c if name == "elements" else 1, h, w, generator=generator) < rng.choice((0.02, 0.1))
+        mask |= torch.rand(n, c if name == "elements" else 1, *sizes, generator=generator) < rng.choice((0.02, 0.1))
     for sample in mask if name not in ("speckle", "elements") else ():
         if name == "pixel":
-            sample[:, rng.randrange(h), rng.randrange(w)] = True
+            sample[(slice(None), *map(rng.randrange, sizes))] = True
         else:
-            sample[
-                rng.randrange(c) if name == "channel" else ..., span(h) if name != "stripe" else slice(h), span(w)
-            ] = True
+            channels = rng.randrange(c) if name == "channel" else slice(c)
+            sample[(channels, ..., *map(span, sizes[-1:] if name == "stripe" else sizes))] = True
     return ~mask if name == "outside" else mask
 
 
@@ -82,7 +86,7 @@ def checker(case, tensors, large_x=None, large_dy=None):
         if large is not None and large.any():
             terms = _entering(case, tensors, *((large, dy) if i == 0 else (x, large)))
             spoiled[i], spoiled[2] = terms[i] > 0, spoiled[2] | (terms[2] > 0)
-    empty_values = (0 if tensors.bias is None else tensors.bias[:, None, None], 0)
+    empty_values = (0 if tensors.bias is None else tensors.bias.view(-1, *[1] * case.rank), 0)
 
     def check(actual):
         for i, (name, found, value) in enumerate(zip(harness.RESULTS, actual, wanted, strict=True)):
@@ -123,11 +127,11 @@ def random_data(rng):
     return rng.choice(PATTERNS), rng.choice((0.0, *VALUES)), rng.choice(("x", "dy"))
 
 
-def random_case(rng):
+def random_case(rng, rank=2):
     """Draw a case that `cpu` takes, most often of a shape that has a fast algorithm."""
-    kernel = rng.choice((3, 3, 3, 5, 7, (1, 3), (1, 5), (1, 7), (3, 1), (5, 1), (7, 1)))
+    kernel = rng.choice(_FAST_KERNELS[rank])
     fixed = {"stride": 1, "kernel": kernel} if rng.random() < 0.7 else {}
-    return harness.acceptable("cpu", harness.random_case(rng, **fixed), "cpu")
+    return harness.acceptable("cpu", harness.random_case(rng, rank=rank, **fixed), "cpu")
 
 
 def variants(case):

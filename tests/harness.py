@@ -43,7 +43,7 @@ RESULTS = ("output", "input gradient", "weight gradient", "bias gradient")
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Case:
-    """One problem and the seed of its data. Sizes are an integer or a pair. Its repr can be pasted into a test."""
+    """One problem and the seed of its data. Sizes are an integer or a tuple. Its repr can be pasted into a test."""
 
     batch: int | None = 2  # None: no batch dimension.
     channels: int = 4
@@ -67,6 +67,7 @@ class Case:
     mean: float = 0.0  # Of the input.
     tf32: bool = False
     seed: int = 0
+    rank: int = 2
 
     def __repr__(self):
         changed = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
@@ -74,6 +75,9 @@ class Case:
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
+
+    def axes(self, value):
+        return (value,) * self.rank if isinstance(value, int) else tuple(value)
 
     @property
     def options(self):
@@ -86,9 +90,9 @@ class Case:
     @property
     def out_size(self):
         if self.padding == "same":
-            return pair(self.size)
+            return self.axes(self.size)
         padding = 0 if self.padding == "valid" else self.padding
-        axes = zip(*map(pair, (self.size, self.kernel, self.stride, padding, self.dilation)), strict=True)
+        axes = zip(*map(self.axes, (self.size, self.kernel, self.stride, padding, self.dilation)), strict=True)
         return tuple((size + 2 * p - d * (k - 1) - 1) // s + 1 for size, k, s, p, d in axes)
 
     @property
@@ -136,20 +140,20 @@ def _fixture_module(backend):
 
 
 def arrange(values, layout):
-    """Return the same 4-D values in another layout. Storage that holds no element is NaN, to show stray reads."""
-    n, c, h, w = values.shape
+    """Return the same values in another layout. Storage that holds no element is NaN, to show stray reads."""
+    n, c, *size = values.shape
 
     def blank(*shape):
         return values.new_full(shape, math.nan)
 
     make = {
-        "contiguous": lambda: blank(n, c, h, w),
-        "channels_last": lambda: blank(n, h, w, c).permute(0, 3, 1, 2),
-        "channel_slice": lambda: blank(n, h, w, c + 3).permute(0, 3, 1, 2)[:, 1 : c + 1],
-        "transposed": lambda: blank(c, n, w, h).permute(1, 0, 3, 2),
-        "offset": lambda: blank(values.numel() + 1)[1:].view(n, c, h, w),
-        "offset_channels_last": lambda: blank(values.numel() + 1)[1:].view(n, h, w, c).permute(0, 3, 1, 2),
-        "strided": lambda: blank(n, c, h + 1, 2 * w)[:, :, 1:, ::2],
+        "contiguous": lambda: blank(n, c, *size),
+        "channels_last": lambda: blank(n, *size, c).movedim(-1, 1),
+        "channel_slice": lambda: blank(n, *size, c + 3).movedim(-1, 1)[:, 1 : c + 1],
+        "transposed": lambda: blank(c, n, *size[::-1]).permute(1, 0, *range(len(size) + 1, 1, -1)),
+        "offset": lambda: blank(values.numel() + 1)[1:].view(n, c, *size),
+        "offset_channels_last": lambda: blank(values.numel() + 1)[1:].view(n, *size, c).movedim(-1, 1),
+        "strided": lambda: blank(n, c, size[0] + 1, *size[1:], 2)[:, :, 1:, ..., 0],
     }
     if layout == "expanded":
         return values.new_full((), 0.75).expand(values.shape)
@@ -159,7 +163,8 @@ def arrange(values, layout):
 def live_taps(radius, weight_shape):
     """Mark the weights that some sample uses."""
     radius = radius[None, :, None] if radius.dim() == 1 else radius
-    return (tap_rings(weight_shape[2:], radius.device) <= radius[..., None, None]).any(0).expand(weight_shape)
+    rings = tap_rings(weight_shape[2:], radius.device)
+    return (rings <= radius[(..., *[None] * rings.dim())]).any(0).expand(weight_shape)
 
 
 def operands(case, device="cpu", positive=False):
@@ -179,8 +184,8 @@ def operands(case, device="cpu", positive=False):
         radius = torch.tensor(case.radius).flatten().repeat(count)[:count]
     radius = radius.view(case.radius_shape).to(device)
     batch = 1 if case.batch is None else case.batch
-    x = arrange(normal(batch, case.channels, *pair(case.size), mean=case.mean), case.layout)
-    w = normal(case.filters, case.channels // case.groups, *pair(case.kernel))
+    x = arrange(normal(batch, case.channels, *case.axes(case.size), mean=case.mean), case.layout)
+    w = normal(case.filters, case.channels // case.groups, *case.axes(case.kernel))
     w = arrange(torch.where(live_taps(radius, w.shape), w, math.nan), case.weight_layout)
     dy = arrange(normal(batch, case.filters, *case.out_size), case.gradient_layout or case.layout)
     bias = normal(case.filters) if case.bias else None
@@ -195,12 +200,12 @@ def operands(case, device="cpu", positive=False):
 def problem_of(case, device="cpu"):
     """Describe the case as a backend sees it. Named padding counts as none."""
     x, w, radius, *_ = operands(case.but(radius=0), "meta")
-    x = x if x.dim() == 4 else x[None]
+    x = x if case.batch is not None else x[None]
     shape, padding = x.shape, case.padding
     if isinstance(padding, str):
-        reach = (d * (k - 1) for d, k in zip(pair(case.dilation), pair(case.kernel), strict=True))
+        reach = (d * (k - 1) for d, k in zip(case.axes(case.dilation), case.axes(case.kernel), strict=True))
         shape, padding = (*shape[:2], *(out + r for out, r in zip(case.out_size, reach, strict=True))), 0
-    settings = (pair(case.stride), pair(padding), pair(case.dilation), case.groups)
+    settings = (*map(case.axes, (case.stride, padding, case.dilation)), case.groups)
     channels_last = any(looks_channels_last(t.shape, t.stride()) for t in (x, w))
     per = radius_kind(radius.shape, shape[0], w.shape)
     problem = describe(shape, w.shape, per, *settings, channels_last, case.dtype, torch.device(device))
@@ -209,7 +214,7 @@ def problem_of(case, device="cpu"):
 
 def encoded(tensors):
     """Return the levels and the ring table that a backend's plan takes for these operands."""
-    return encode(2, tensors.x, tensors.w, tensors.radius, tensors.bias, tensors.scale)
+    return encode(tensors.w.dim() - 2, tensors.x, tensors.w, tensors.radius, tensors.bias, tensors.scale)
 
 
 def refusal(backend, case, device):
@@ -245,13 +250,13 @@ def _differentiate(convolve, case, tensors, **keywords):
 
 def run(backend, case, tensors):
     """Return the output and the three gradients (None if not needed), through `conv2d` and autograd."""
-    return _differentiate(sdc_fast.conv2d, case, tensors, backend=backend)
+    return _differentiate(getattr(sdc_fast, f"conv{case.rank}d"), case, tensors, backend=backend)
 
 
 def expected(case, tensors):
     """Return what `run` should, from the reference in float64 on the CPU."""
     wide = (t if t is None else t.to("cpu", torch.float64 if t.is_floating_point() else t.dtype) for t in tensors)
-    return _differentiate(sdc_fast.reference.conv2d, case, Operands(*wide))
+    return _differentiate(getattr(sdc_fast.reference, f"conv{case.rank}d"), case, Operands(*wide))
 
 
 def assert_close(actual, wanted, tolerance, what="result"):
@@ -380,12 +385,12 @@ def check_variants(backend, case, *, device=None):
     return names
 
 
-def random_case(rng, small=False, **fixed):
+def random_case(rng, small=False, rank=2, **fixed):
     """Draw a valid case with a `random.Random`. ``small`` suits a simulated backend. ``fixed`` fields are kept."""
 
     def sizes(*choices):
         first = rng.choice(choices)
-        return first if rng.random() < 0.7 else (first, rng.choice(choices))
+        return first if rng.random() < 0.7 else (first, *(rng.choice(choices) for _ in range(rank - 1)))
 
     widths = (1, 2, 3, 4, 5, 8, 17) if small else (1, 2, 3, 4, 7, 8, 16, 17, 24, 32, 33, 48, 65)
     kind = rng.choice(("dense", "dense", "depthwise", "grouped"))
@@ -397,7 +402,7 @@ def random_case(rng, small=False, **fixed):
     else:
         groups = rng.randint(2, 3 if small else 4)
         channels, filters = (groups * rng.choice(widths[: len(widths) * 3 // 4]) for _ in range(2))
-    large_kernels = () if small else (6, 7, 9, 13) if kind == "depthwise" else (7,)
+    large_kernels = () if small or rank == 3 else (6, 7, 9, 13) if kind == "depthwise" else (7,)
     layout = rng.choice(LAYOUTS[:2] * 3 + LAYOUTS)
     fields = {
         "batch": rng.choice((1, 2, 3) if small else (1, 2, 3, 5, 8)),
@@ -418,9 +423,11 @@ def random_case(rng, small=False, **fixed):
         "needs": rng.choice(((True, True, True),) * 6 + ((True, False, False), (False, True, True))),
         "seed": rng.randint(0, 9999),
     } | fixed
-    kernel, dilation = pair(fields["kernel"]), pair(fields["dilation"])
+    axes = Case(rank=rank).axes
+    kernel, dilation = axes(fields["kernel"]), axes(fields["dilation"])
     centred = tuple(d * (k - 1) // 2 for k, d in zip(kernel, dilation, strict=True))
     fields.setdefault("padding", centred if rng.random() < 0.5 else sizes(0, 0, 1, 2, 4))
-    least = (d * (k - 1) + 1 - 2 * p for k, d, p in zip(kernel, dilation, pair(fields["padding"]), strict=True))
-    fields.setdefault("size", tuple(max(1, size) + rng.randint(0, 6 if small else 18) for size in least))
-    return Case(**fields)
+    least = (d * (k - 1) + 1 - 2 * p for k, d, p in zip(kernel, dilation, axes(fields["padding"]), strict=True))
+    margin = 6 if small else {1: 300, 2: 18, 3: 8}[rank]
+    fields.setdefault("size", tuple(max(1, size) + rng.randint(0, margin) for size in least))
+    return Case(**fields, rank=rank)

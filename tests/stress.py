@@ -21,7 +21,8 @@ def draw(backend, seed, device):
     """Return the call that checks a seed, and that call as text. Half the time it names a variant."""
     rng = random.Random(seed)
     extreme = backend == "cpu" and rng.random() < 0.5
-    case = extremes.random_case(rng) if extreme else harness.random_case(rng, harness.simulated(backend))
+    rank = rng.choice((1, 2, 2, 3)) if backend == "cpu" else 2  # Only `cpu` has kernels of its own for each rank.
+    case = extremes.random_case(rng, rank) if extreme else harness.random_case(rng, harness.simulated(backend), rank)
     case, variant = harness.acceptable(backend, case, device), None
     if backend != "auto" and rng.random() < 0.5:
         variant = rng.choice(backends.load(backend).variants(harness.problem_of(case, device), rng.choice(list(Pass))))

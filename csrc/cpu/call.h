@@ -1,15 +1,13 @@
 // The kernels' entry points. Layers and calls are flat lists of integers, built by sdc_fast/backends/cpu/launch.py.
 #pragma once
 
-#include <stdexcept>
-
-#include "dense/plan.h"
-#include "depthwise/plan.h"
+#include "plan.h"
 
 namespace sdc {
 
+// The strides of axes that the tensor lacks are 0.
 struct Operand {
-  Index address, strides[4];
+  Index address, image, channel, slice, row, pixel;
 };
 
 // `levels` and `rings` are the addresses of what sdc_fast/_core/levels.py describes. The taps of a weight are evenly
@@ -30,10 +28,7 @@ class BoundPlan {
  public:
   // Throws std::invalid_argument if no algorithm of this name takes the layer.
   BoundPlan(std::string_view algorithm, const Layer& layer)
-      : blank_(blank(layer)), plan_(plan_dense(algorithm, layer)) {
-    if (!plan_) plan_ = plan_depthwise(algorithm, layer);
-    if (!plan_) throw std::invalid_argument("algorithm");
-  }
+      : blank_(blank(layer)), plan_(plan_layer(algorithm, layer)) {}
 
   // Both directions return whether any arithmetic overflowed.
   bool run(const ForwardCall& call) const {
@@ -62,13 +57,9 @@ class BoundPlan {
  private:
   // The problem without any address, and with dense strides.
   static Problem blank(const Layer& l) {
-    const auto maps = [&](Index channels, Index height, Index width) {
-      const Index area = height * width;
-      return l.channels_last ? View{nullptr, l.dtype, height, width, channels * area, 1, width * channels, channels}
-                             : View{nullptr, l.dtype, height, width, channels * area, area, width, 1};
-    };
     const Index depth = l.group_channels, taps = l.taps();
-    const View x = maps(l.groups * depth, l.down.in, l.across.in), y = maps(l.filters(), l.down.out, l.across.out);
+    const View x = dense_maps(nullptr, l.dtype, l.channels_last, l.groups * depth, l.deep.in, l.down.in, l.across.in),
+               y = dense_maps(nullptr, l.dtype, l.channels_last, l.filters(), l.deep.out, l.down.out, l.across.out);
     const View w = l.channels_last && depth > 1 ? View{nullptr, l.dtype, depth, taps, 0, depth * taps, 1, depth}
                                                 : View{nullptr, l.dtype, depth, taps, 0, depth * taps, taps, 1};
     const View bias{nullptr, l.dtype, 1, 1, 0, 1, 0, 0};
@@ -76,8 +67,9 @@ class BoundPlan {
   }
 
   static void place_maps(View& view, const Operand& operand) {
-    const auto& [image, channel, row, pixel] = operand.strides;
-    view = {reinterpret_cast<void*>(operand.address), view.dtype, view.height, view.width, image, channel, row, pixel};
+    view.data = reinterpret_cast<void*>(operand.address);
+    view.image = operand.image, view.channel = operand.channel;
+    view.slice = operand.slice, view.row = operand.row, view.pixel = operand.pixel;
   }
 
   void place_result(View& view, Index address) const {
@@ -92,7 +84,7 @@ class BoundPlan {
     p.threads = call.threads;
     place_maps(p.x, call.x);
     p.w.data = reinterpret_cast<void*>(call.w.address);
-    p.w.channel = call.w.strides[0], p.w.row = call.w.strides[1], p.w.pixel = call.w.strides[3];
+    p.w.channel = call.w.image, p.w.row = call.w.channel, p.w.pixel = call.w.pixel;
     if (p.whole) return p;
     const float *levels = reinterpret_cast<const float*>(call.levels),
                 *cutoffs = reinterpret_cast<const float*>(call.rings);
@@ -111,7 +103,7 @@ class BoundPlan {
   }
 
   const Problem blank_;
-  std::unique_ptr<Plan> plan_;
+  const std::unique_ptr<Plan> plan_;
 };
 
 }  // namespace sdc

@@ -13,11 +13,12 @@ namespace {
 
 constexpr const char* kPlanCapsule = "sdc_fast.cpu.plan";
 
-// Reads the fields of a record that holds only integers. Each argument is one of them, or a tuple of them.
+// Reads the fields of a record that holds only integers. Each argument is one of them, or a tuple of them. The strides
+// of a 1-D or 2-D operand, which are the tuples of three or four, get zeros for the axes that it lacks.
 template <class Record>
 bool parse(PyObject* const* arguments, Py_ssize_t count, Record& record) {
-  constexpr Py_ssize_t kFields = sizeof(Record) / sizeof(sdc::Index);
-  sdc::Index fields[kFields];
+  constexpr Py_ssize_t kFields = sizeof(Record) / sizeof(sdc::Index), kStrides = 5;
+  sdc::Index fields[kFields] = {};
   Py_ssize_t found = 0;
   const auto take = [&](PyObject* number) {
     if (found < kFields) fields[found] = PyLong_AsLongLong(number);
@@ -28,7 +29,10 @@ bool parse(PyObject* const* arguments, Py_ssize_t count, Record& record) {
       take(arguments[i]);
       continue;
     }
-    for (Py_ssize_t j = 0, size = PyTuple_Size(arguments[i]); j < size; ++j) take(PyTuple_GetItem(arguments[i], j));
+    for (Py_ssize_t j = 0, size = PyTuple_Size(arguments[i]); j < size; ++j) {
+      if (j == 2 && size < kStrides) found += kStrides - size;
+      take(PyTuple_GetItem(arguments[i], j));
+    }
   }
   if (found != kFields)
     PyErr_Format(PyExc_TypeError, "expected %zd integers, got %zd: rebuild sdc_fast", kFields, found);

@@ -8,7 +8,7 @@ import torch
 
 from sdc_fast.rings import outer_ring
 
-# One number for each spatial axis. A kernel's problem always has two: see `sdc_fast.backends.ranks`.
+# One number for each spatial axis. A GPU kernel's problem always has two: see `sdc_fast.backends.ranks`.
 Sizes = tuple[int, ...]
 Per = Literal["filter", "sample", "connection", "both"]
 

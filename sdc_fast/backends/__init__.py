@@ -19,4 +19,4 @@ def check_name(name: str) -> str:
 @functools.cache
 def load(name: str) -> Backend:
     module = importlib.import_module(f"sdc_fast.backends.{name}")
-    return cast(Backend, module) if name == "masked" else AnyRank(module)
+    return cast(Backend, module) if name in ("cpu", "masked") else AnyRank(module)

@@ -80,8 +80,8 @@ def bias_gradient(dy: Tensor) -> Tensor:
 
 
 def allocator(problem: Problem, shape: Sequence[int], dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
-    """Return a function that allocates a tensor on the problem's device. A 4-D one has the problem's layout."""
-    layout = problem.memory_format if len(shape) == 4 else torch.contiguous_format
+    """Return a function that allocates a tensor on the problem's device. Maps and weights have the problem's layout."""
+    layout = problem.memory_format if len(shape) == problem.rank + 2 else torch.contiguous_format
     strides = torch.empty(shape, device="meta", memory_format=layout).stride()
     dtype = dtype or problem.dtype
     if problem.device.type == "cpu":

@@ -1,4 +1,4 @@
-"""1-D and 3-D convolutions on a backend's 2-D kernels.
+"""1-D and 3-D convolutions on a GPU backend's 2-D kernels.
 
 1-D is 2-D with a height of 1. 3-D is a sum over the depth taps of 2-D convolutions, with all slices as one batch.
 """
@@ -35,13 +35,6 @@ class AnyRank:
 
     def any_size_variant(self, problem: Problem, which: Pass) -> Any:
         return self._module.any_size_variant(planar(problem), which)
-
-    def pays(self, problem: Problem, needs: Needs) -> bool:
-        if problem.rank < 3:
-            return self._module.pays(planar(problem), needs)
-        from sdc_fast.backends.cpu import slices  # Only the cpu backend has a rule.
-
-        return slices.pays(problem, planar(problem), needs)
 
     def plan_forward(self, problem: Problem, variant: str) -> Forward:
         forward = self._module.plan_forward(planar(problem), variant)

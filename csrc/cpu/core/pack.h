@@ -14,6 +14,7 @@ struct View {
   Index height, width;
   Index image, channel, row, pixel;  // Strides.
   bool accumulate = false;           // Writing adds to what is there.
+  Index slice = 0;                   // The stride of a volume's depth.
 
   Rect bounds() const { return {{0, height}, {0, width}}; }
   Index element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
@@ -26,6 +27,12 @@ struct View {
   // Channels lie side by side, so taking them out of order costs shuffles.
   bool interleaved() const { return channel == 1 && pixel != 1; }
 };
+
+inline View dense_maps(void* data, Dtype dtype, bool channels_last, Index channels, Index depth, Index height,
+                       Index width) {
+  const Index pixel = channels_last ? channels : 1, row = width * pixel, volume = depth * height * width;
+  return {data, dtype, height, width, channels * volume, channels_last ? 1 : volume, row, pixel, false, height * row};
+}
 
 // Which of a tensor's channels fill the lanes, block after block.
 struct Channels {

@@ -17,13 +17,15 @@ struct Layer {
   Index whole;          // Every tap is live and unscaled.
   Index channels_last;  // The layout of the results, and the one that the operands most likely have.
   Index batch, groups, group_channels, group_filters;
-  Axis down, across;
+  Axis down, across, deep;  // Only the plans of volume/ see a layer whose `deep` does anything.
 
   Index filters() const { return groups * group_filters; }
-  Index taps() const { return down.kernel * across.kernel; }
-  Index outer_ring() const { return (std::max(down.kernel, across.kernel) - 1) / 2; }
+  Index taps() const { return deep.kernel * down.kernel * across.kernel; }
+  Index outer_ring() const { return (std::max({deep.kernel, down.kernel, across.kernel}) - 1) / 2; }
   Index ring(Index row, Index col) const { return std::max(down.ring(row), across.ring(col)); }
-  Index live_taps(Index radius) const { return down.window(radius).size() * across.window(radius).size(); }
+  Index live_taps(Index radius) const {
+    return deep.window(radius).size() * down.window(radius).size() * across.window(radius).size();
+  }
   Index radius_count() const {
     return filters() * (per == Per::kFilter ? 1 : per == Per::kSample ? batch : group_channels);
   }
@@ -80,10 +82,12 @@ class Taps {
  public:
   explicit Taps(const Problem& p) {
     taps_.reserve(p.taps());
-    for (Index row = 0; row < p.down.kernel; ++row) {
-      for (Index col = 0; col < p.across.kernel; ++col) {
-        const int ring = p.ring(row, col);
-        taps_.push_back({ring, p.scale ? p.scale[ring] : 1.0f});
+    for (Index slice = 0; slice < p.deep.kernel; ++slice) {
+      for (Index row = 0; row < p.down.kernel; ++row) {
+        for (Index col = 0; col < p.across.kernel; ++col) {
+          const int ring = std::max(p.deep.ring(slice), p.ring(row, col));
+          taps_.push_back({ring, p.scale ? p.scale[ring] : 1.0f});
+        }
       }
     }
   }

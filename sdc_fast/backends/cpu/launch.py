@@ -13,7 +13,7 @@ from torch import Tensor
 from sdc_fast._core.levels import RingTable
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import Backward, Forward, Gradients, Needs, Picks, allocator
-from sdc_fast.backends.cpu import overflow
+from sdc_fast.backends.cpu import overflow, volumes
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PERS = ("filter", "sample", "connection")
@@ -22,6 +22,7 @@ LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 # Waking the threads costs about as much as this many multiplications.
 _WORK_FOR_THREADS = 150_000
 _NO_BIAS = (0, 0)
+_NO_AXIS = (1, 1, 1, 1, 0, 1)
 
 
 @functools.cache
@@ -69,11 +70,11 @@ def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
 def _bind_forward(problem: Problem, variant: str, mend: Callable[..., None] | None = None) -> Forward:
     """``mend`` gets the result and the operands if the arithmetic overflowed."""
     launch, threads = functools.partial(extension().forward, _plan(problem, variant)), thread_counter(problem)
-    new_y, width = allocator(problem, problem.output_shape), problem.kernel_size[1]
+    new_y, usual = allocator(problem, problem.output_shape), _usual_strides(problem)
 
     def forward(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
         y, w_strides = new_y(), w.stride()
-        if w_strides[2] != w_strides[3] * width:
+        if w_strides not in usual:
             w, w_strides = _evenly_spaced(w)
         overflowed = launch(
             threads(),
@@ -95,15 +96,16 @@ def _bind_forward(problem: Problem, variant: str, mend: Callable[..., None] | No
 
 def _bind_backward(problem: Problem, variant: str, needs: Needs, mend: Callable[..., None] | None = None) -> Backward:
     launch, threads = functools.partial(extension().backward, _plan(problem, variant)), thread_counter(problem)
+    sums_bias = problem.rank < 3 or variant == volumes.DEPTHWISE
     new_dx = allocator(problem, problem.input_shape) if needs[0] else None
     new_dw = allocator(problem, problem.weight_shape) if needs[1] else None
-    new_db = allocator(problem, (problem.out_channels,)) if needs[2] else None
-    width = problem.kernel_size[1]
+    new_db = allocator(problem, (problem.out_channels,)) if needs[2] and sums_bias else None
+    usual = _usual_strides(problem)
 
     def backward(dy: Tensor, x: Tensor, w: Tensor, levels: Tensor, rings: RingTable) -> Gradients:
         dx, dw, db = new_dx() if new_dx else None, new_dw() if new_dw else None, new_db() if new_db else None
         w_strides = w.stride()
-        if w_strides[2] != w_strides[3] * width:
+        if w_strides not in usual:
             w, w_strides = _evenly_spaced(w)
         overflowed = launch(
             threads(),
@@ -128,13 +130,26 @@ def _bind_backward(problem: Problem, variant: str, needs: Needs, mend: Callable[
 
 def _plan(problem: Problem, algorithm: str) -> object:
     p = problem
-    down, across = zip(p.in_size, p.out_size, p.kernel_size, p.stride, p.padding, p.dilation, strict=True)
+    axes = list(zip(p.in_size, p.out_size, p.kernel_size, p.stride, p.padding, p.dilation, strict=True))
+    deep, down, across = [_NO_AXIS] * (3 - p.rank) + axes
     kinds = (DTYPES.index(p.dtype), PERS.index(p.per), p.whole, p.channels_last)
-    return extension().plan(algorithm, (*kinds, p.batch, p.groups, p.group_channels, p.group_filters, *down, *across))
+    sizes = (p.batch, p.groups, p.group_channels, p.group_filters)
+    return extension().plan(algorithm, (*kinds, *sizes, *down, *across, *deep))
+
+
+def _usual_strides(problem: Problem) -> list[tuple[int, ...]]:
+    """Return a weight's strides channels-first and channels-last. Both have a kernel's taps one stride apart."""
+    kernel, channels = problem.kernel_size, problem.group_channels
+    steps = [math.prod(kernel[axis + 1 :]) for axis in range(problem.rank)]
+    return [
+        (channels * problem.taps, problem.taps, *steps),
+        (channels * problem.taps, 1, *(channels * step for step in steps)),
+    ]
 
 
 def _evenly_spaced(w: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """Return the weight with all the taps of a kernel one stride apart, as both usual layouts have them."""
-    if w.shape[2] > 1:
+    """Return the weight with all the taps of a kernel its last stride apart."""
+    strides, shape = w.stride(), w.shape
+    if any(shape[i] > 1 and strides[i] != strides[-1] * math.prod(shape[i + 1 :]) for i in range(2, len(shape) - 1)):
         w = w.clone(memory_format=torch.contiguous_format)
     return w, w.stride()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sdc_fast.backends.cpu import depthwise
+from sdc_fast.backends.cpu import depthwise, volumes
 
 # Leaves room for a sum of 2^32 of the largest numbers. What it rounds away is nothing beside a sum that overflowed.
 _SHRINK = 2.0**-32
@@ -21,7 +21,7 @@ def mend(results: Results, variant: str, redo: Callable[[str, float], Results]) 
 
     ``redo(variant, factor)`` runs the pass again, on operands that make its results ``factor`` times as large.
     """
-    exact = "depthwise" if variant in depthwise.ALGORITHMS else "direct"
+    exact = variant if variant == volumes.DEPTHWISE else "depthwise" if variant in depthwise.ALGORITHMS else "direct"
     for factor in (_SHRINK,) if variant == exact else (1.0, _SHRINK):
         # Sums of float16 products cannot overflow float32. Only their last rounding can, and that is right.
         finite = [None if t is None or t.dtype == torch.float16 else t.isfinite() for t in results]

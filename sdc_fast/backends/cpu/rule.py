@@ -14,9 +14,10 @@ import torch
 
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import Needs, Pass
-from sdc_fast.backends.cpu import dense, depthwise, onednn
+from sdc_fast.backends.cpu import dense, depthwise, onednn, volumes
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
 from sdc_fast.backends.cpu.work import Counts, measure
+from sdc_fast.backends.ranks import planar
 
 # For each pass.
 Times = tuple[float, ...]
@@ -46,9 +47,14 @@ def table() -> Table:
 def counts(problem: Problem) -> Counts:
     """Count the work of each algorithm that can take the problem, and last that of its kind of `masked`."""
     lanes = LANES[instruction_set()]
-    work = measure(problem, lanes)
-    ours = dense.counts(problem, work) | depthwise.counts(problem, lanes)
-    return ours | {onednn.kind(problem): onednn.counts(problem, work, lanes)}
+    flat = planar(problem)
+    work = measure(flat, lanes)
+    ours = (
+        volumes.counts(problem, lanes)
+        if problem.rank == 3
+        else dense.counts(flat, work) | depthwise.counts(flat, lanes)
+    )
+    return ours | {onednn.kind(problem): onednn.counts(flat, work, lanes)}
 
 
 def estimate(prices: dict[str, list[float]], work: dict[str, float]) -> Times:
@@ -93,6 +99,10 @@ def costs(problem: Problem, needs: Needs) -> tuple[float, float]:
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
+    if problem.rank == 3:
+        from sdc_fast.backends.cpu import slices
+
+        return slices.pays(problem, planar(problem), needs)
     ours, masked = costs(problem, needs)
     return ours < masked
 

@@ -10,10 +10,6 @@ from sdc_fast.backends import aten
 from sdc_fast.backends.base import Needs
 from sdc_fast.backends.cpu import rule
 
-# Nanoseconds to read or write an element while slices are stacked and added, for each depth tap's calls, and once.
-MOVE, TAP, CALL = 0.085, 1e4, 4e4
-# A training step makes this many times the calls of a forward pass.
-TRAINING_CALLS = 4
 # The lead that our estimate must have, for a forward pass alone and for a training step.
 LEADS = (1.2, 1.0)
 # For one small volume torch does not use oneDNN, and has no cost of calling it, but works this many times as long.
@@ -23,12 +19,7 @@ SMALL_VOLUME_SLOWDOWN = 2.2
 def pays(problem: Problem, planar: Problem, needs: Needs) -> bool:
     p, taps, training = problem, problem.kernel_size[0], needs[0] or needs[1]
     depthwise = p.group_channels == 1 < p.groups
-    if depthwise and not needs[1]:
-        return False  # Of torch's depthwise passes only the weight gradient is slow.
-    inputs, outputs = math.prod(p.input_shape), math.prod(p.output_shape)
-    moved = 2 * inputs + 3 * taps * outputs + training * (2 * inputs + 2 * outputs + 3 * taps * inputs)
-    calls = (taps * TAP + CALL) * (TRAINING_CALLS if training else 1)
-    ours = taps * rule.costs(planar, needs)[0] + moved * MOVE + calls
+    ours = rule.costs(problem, needs)[0]
     # torch sums over the depth taps as it does over channels, and trains a depthwise layer as it does a grouped one.
     theirs = rule.costs(planar._replace(in_channels=max(taps, 1 + depthwise) * p.in_channels), needs)[1]
     small = p.batch == p.groups == 1 and p.in_channels * math.prod(p.in_size[:2]) <= aten.SMALL_IMAGE

@@ -41,6 +41,13 @@ def build(name, folder):
     return [*emulator, program]
 
 
+def _fields(argument):
+    """Read an argument as csrc/cpu/module.h does: strides are filled up to those of a volume."""
+    if not isinstance(argument, tuple):
+        return (argument,)
+    return argument if len(argument) < 3 else (*argument[:2], *[0] * (5 - len(argument)), *argument[2:])
+
+
 class _Program:
     """Stands in for the extension. Sends each call to the program, with exactly the bytes that its tensors span."""
 
@@ -63,7 +70,7 @@ class _Program:
         return self._run("backward", *plan, arguments)
 
     def _run(self, direction, algorithm, layer, arguments):
-        fields = [field for item in arguments for field in (item if isinstance(item, tuple) else (item,))]
+        fields = [field for item in arguments for field in _fields(item)]
         buffers = [(index, field, self.extents[field]) for index, field in enumerate(fields) if field in self.extents]
         message = struct.pack(f"{len(layer) + len(fields) + 1}q", *layer, *fields, len(buffers))
         for index, address, size in buffers:

@@ -7,8 +7,22 @@ from tests.harness import Case
 LAST = {"layout": "channels_last", "weight_layout": "channels_last"}
 DENSE = Case(channels=19, filters=37, size=(9, 14), scale=True)
 DEPTHWISE = Case(channels=35, filters=35, groups=35, size=(9, 21), scale=True)
+VOLUME = Case(rank=3, channels=3, filters=5, size=(4, 5, 6), scale=True)
+DEPTHWISE_VOLUME = VOLUME.but(channels=19, filters=19, groups=19)
+
+VOLUMES = [
+    VOLUME,  # Samples share their calls.
+    VOLUME.but(stride=(2, 1, 2), size=(7, 3, 4), layout="strided", dtype=torch.float16),
+    VOLUME.but(batch=1, **LAST),  # One call writes to the result itself.
+    VOLUME.but(batch=3, per="sample", kernel=(2, 1, 3), padding=(3, 0, 1)),  # Chunks, and slices of nothing but bias.
+    DEPTHWISE_VOLUME.but(size=(9, 2, 5)),  # Staged slices move.
+    DEPTHWISE_VOLUME.but(
+        kernel=(5, 2, 3), stride=(3, 1, 2), padding=(5, 1, 1), per="sample", dtype=torch.float16, **LAST
+    ),
+]
 
 CASES = [
+    *VOLUMES,
     DENSE,
     DENSE.but(channels=32, filters=48, radius=1, **LAST),  # Used in place.
     DENSE.but(channels=48, filters=40, radius=0.9, **LAST),  # Sorted, by shuffles.

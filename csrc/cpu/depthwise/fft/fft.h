@@ -5,6 +5,7 @@
 // gradients, and adds up the weight gradient as a spectrum. What noise.h doubts is summed directly.
 #pragma once
 
+#include "../chunks.h"
 #include "../depthwise.h"
 #include "plane.h"
 
@@ -270,34 +271,18 @@ class FftPlan : public Plan {
       taps += double(p.live_taps(radius)) / ceil_div(p.groups, kLanes);
       widest = std::max(widest, radius);
     }
-    const double products = taps * p.batch * p.down.out * p.across.out;
+    const double products = taps * p.down.out * p.across.out;
     if (2 * taps < p.taps() && products < kProductsPerCost * tiling.cost()) return false;
     return !has_idle_tap(p, {0, p.groups}, widest);
   }
 
   static void run(const Problem& p, const Tiling& tiling, bool backward) {
-    const Taps taps(p);
-    const Index blocks = ceil_div(p.groups, kLanes), floats = Kernels::floats_of_block(p);
+    const Index blocks = ceil_div(p.groups, kLanes), tiles = p.batch * tiling.count();
     // Each part of a block's tiles transforms the kernels anew, so there are no more than the threads need.
     Index parts = 1;
-    while (parts < tiling.count() && !deals_evenly(blocks * parts, p.threads)) ++parts;
-    const Scratch shared({p.dw.data && parts > 1, blocks, parts, floats});
-    const auto kernels_of = [&](Index block) {
-      return Kernels(p, taps, Channels{0, p.groups}.part({block * kLanes, (block + 1) * kLanes}));
-    };
-    parallel_for(p.threads, blocks * parts, [&](Index i) {
-      const Index task = dealt(i, blocks * parts, p.threads);
-      const Kernels kernels = kernels_of(task / parts);
-      const Scratch own({p.dw.data && parts == 1, floats});
-      float* sums = !p.dw.data ? nullptr : parts == 1 ? own : shared + task * floats;
-      if (sums) std::fill_n(sums, floats, 0.0f);
-      Block(p, tiling, kernels, backward, sums).run(share(tiling.count(), parts, task % parts));
-      if (sums && parts == 1) kernels.store_gradients(sums);
-    });
-    if (!p.dw.data || parts == 1) return;
-    parallel_for(p.threads, blocks, [&](Index block) {
-      sum_parts(shared + block * parts * floats, floats, parts, floats);
-      kernels_of(block).store_gradients(shared + block * parts * floats);
+    while (parts < tiles && !deals_evenly(blocks * parts, p.threads)) ++parts;
+    for_each_chunk(p, {0, p.groups}, kLanes, parts, [&](const Kernels& kernels, Index part, float* gradients) {
+      Block(p, tiling, kernels, backward, gradients).run(share(tiles, parts, part));
     });
   }
 

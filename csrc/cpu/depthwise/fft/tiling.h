@@ -159,10 +159,10 @@ class Tiling {
   const Correlation down, across;
   const Line column, row;
 
-  Index count() const { return batch_ * tiles_down_ * tiles_across_; }
+  Index count() const { return tiles_down_ * tiles_across_; }  // In one image.
   // The most rows of sources or results in a tile.
   Index most_rows() const { return std::min(column.length(), std::max(down.size(), down.source_count())); }
-  double cost() const { return cost_; }
+  double cost() const { return cost_; }  // For one image.
 
   // The first tile has the most results along both axes.
   Tile operator[](Index i) const {
@@ -184,17 +184,16 @@ class Tiling {
         across(cols),
         column(choice.down.factors, false),
         row(choice.across.factors, true),
-        batch_(batch),
         tiles_down_(choice.down.tiles),
         tiles_across_(choice.across.tiles),
-        cost_(choice.cost) {}
+        cost_(choice.cost / batch) {}
 
   Rect share_of(Index i, Index height, Index width) const {
     return {share(height, tiles_down_, i / tiles_across_ % tiles_down_),
             share(width, tiles_across_, i % tiles_across_)};
   }
 
-  const Index batch_, tiles_down_, tiles_across_;
+  const Index tiles_down_, tiles_across_;
   const double cost_;
 };
 

@@ -1,0 +1,26 @@
+// Finds the plan for a layer of any rank. A 1-D layer is a 2-D one with a single row.
+#pragma once
+
+#include <stdexcept>
+
+#include "dense/plan.h"
+#include "depthwise/plan.h"
+#include "volume/depthwise.h"
+#include "volume/slices.h"
+
+namespace sdc {
+
+// Throws std::invalid_argument if no algorithm of this name takes the layer.
+inline std::unique_ptr<Plan> plan_layer(std::string_view algorithm, const Layer& l) {
+  if (algorithm == "depthwise-3d" && l.group_channels == 1 && l.group_filters == 1) {
+    return std::make_unique<volume::DepthwisePlan>();
+  }
+  if (l.deep.in > 1 || l.deep.padding > 0) {
+    return std::make_unique<slices::SlicesPlan>(plan_layer(algorithm, slices::SlicesPlan::planned_layer(l)));
+  }
+  if (auto plan = plan_dense(algorithm, l)) return plan;
+  if (auto plan = plan_depthwise(algorithm, l)) return plan;
+  throw std::invalid_argument("algorithm");
+}
+
+}  // namespace sdc

@@ -1,0 +1,270 @@
+// Depthwise 3-D layers as direct sums, with a channel in each lane.
+//
+// A task takes a few blocks of channels through a box of the volume, slice by slice, and stages each slice once. The
+// depth taps are the planes of the 2-D sliding window, so a result stays in its register through all of its taps.
+#pragma once
+
+#include "../depthwise/chunks.h"
+#include "../depthwise/depthwise.h"
+
+namespace sdc::volume {
+
+// One sample of a volume, with its slices for images.
+inline View slices_of(const View& view, Index sample) {
+  View slices = view.shifted(sample * view.image);
+  slices.image = view.slice;
+  return slices;
+}
+
+// A rectangle of some consecutive slices, staged. It moves forward through the volume.
+class Slab {
+ public:
+  // It has room for twice its window, so that it moves what it keeps only now and then.
+  static Index capacity(Index window, Index depth) { return std::min(2 * window, depth); }
+
+  Slab(const View& slices, Index depth, Channels channels, Rect rect, Index window)
+      : view_(slices),
+        channels_(channels),
+        rect_(rect & slices.bounds()),
+        depth_(depth),
+        capacity_(capacity(window, depth)),
+        row_((rect_.cols.size() | 1) * kLanes),
+        block_(spread(checked_size({rect_.rows.size(), row_}))),
+        stride_(spread(channels.blocks() * block_)),
+        data_({capacity_, stride_}) {}
+
+  Index stride() const { return stride_; }
+  Maps operator[](Index slice) const { return {data_ + (slice - held_.begin) * stride_, rect_, row_, kLanes, block_}; }
+
+  // Stages those of these slices that exist. Neither end may lie before that of the last call.
+  void hold(Span slices) {
+    slices = slices & Span{0, depth_};
+    if (slices.empty()) return;
+    if (slices.begin >= held_.end) {
+      held_ = {slices.begin, slices.begin};
+    } else if (slices.end - held_.begin > capacity_) {
+      std::copy((*this)[slices.begin].data, (*this)[held_.end].data, +data_);
+      held_.begin = slices.begin;
+    }
+    for (; held_.end < slices.end; ++held_.end) load_maps(view_, held_.end, channels_, (*this)[held_.end]);
+  }
+
+  void expect_next(Prefetcher& prefetcher) const {
+    if (held_.end < depth_) prefetcher.add(view_, held_.end, channels_, rect_);
+  }
+
+ private:
+  const View view_;
+  const Channels channels_;
+  const Rect rect_;
+  const Index depth_, capacity_, row_, block_, stride_;
+  const Scratch data_;
+  Span held_{0, 0};
+};
+
+// A box of one sample's outputs, and the inputs whose gradient goes with them.
+struct Box {
+  Index sample;
+  Span output_slices, input_slices;
+  Rect outputs, inputs;
+};
+
+// How a pass is cut: into chunks of channels, and each of those into boxes.
+class Boxes {
+ public:
+  Boxes(const Problem& problem, bool backward) : p(problem) {
+    const Index blocks = ceil_div(p.groups, kLanes);
+    chunk_ = kLanes * (p.x.interleaved() ? ceil_div(blocks, ceil_div(blocks, kInterleavedChannels / kLanes)) : 1);
+    const auto staged = [&] {
+      const auto extent = [](const Axis& a, Index parts) {
+        return double(std::min(a.in, a.in / parts + a.halo() + 1));
+      };
+      const Index slices = Slab::capacity(p.deep.halo() + 1, p.deep.in) * (p.dw.data && p.dx.data ? 2 : 1) + 1;
+      return extent(p.down, rows_) * extent(p.across, cols_) * slices * chunk_ / kLanes;
+    };
+    // Each box stages its halo again, so that should stay the smaller part.
+    const auto may_cut = [](const Axis& a, Index parts, Index least) {
+      return parts < std::min(a.in, a.out) && a.in / (parts + 1) >= std::max(2 * a.halo(), least);
+    };
+    while (staged() > kStagedVectors) {
+      const bool down = may_cut(p.down, rows_, 4), across = may_cut(p.across, cols_, 28);
+      if (!down && !across) break;
+      across && (!down || p.across.in / cols_ > 4 * p.down.in / rows_) ? ++cols_ : ++rows_;
+    }
+    const Index most_slices = std::min(p.deep.in, p.deep.out);
+    const Index voxels = ceil_div(p.down.out, rows_) * ceil_div(p.across.out, cols_) * p.deep.out;
+    slices_ = std::min(most_slices, ceil_div(voxels, kPartVoxels));
+    while (!deals_evenly(chunks() * count(), p.threads) && slices_ < most_slices) ++slices_;
+    parts_ = std::min(count(), ceil_div(voxels * count() / slices_, kPartVoxels));
+    while (!deals_evenly(chunks() * parts_, p.threads) && parts_ < count()) ++parts_;
+  }
+
+  static constexpr Index kRecentVoxels = 4096;  // Bounds the length of a running sum.
+
+  Index chunk() const { return chunk_; }
+  Index parts() const { return parts_; }
+  Index count() const { return p.batch * slices_ * rows_ * cols_; }
+
+  Box operator[](Index i) const {
+    const Index col = i % cols_, row = i / cols_ % rows_, slice = i / cols_ / rows_ % slices_;
+    return {i / cols_ / rows_ / slices_,
+            share(p.deep.out, slices_, slice),
+            share(p.deep.in, slices_, slice),
+            {share(p.down.out, rows_, row), share(p.across.out, cols_, col)},
+            {share(p.down.in, rows_, row), share(p.across.in, cols_, col)}};
+  }
+
+ private:
+  static constexpr Index kInterleavedChannels = 16;
+  static constexpr Index kStagedVectors = 10 << 10;  // They stay in the L2 cache.
+  static constexpr Index kPartVoxels = kRegionsPerSum * kRecentVoxels;
+
+  Index chunks() const { return ceil_div(p.groups, chunk_); }
+
+  const Problem& p;
+  Index chunk_, slices_ = 1, rows_ = 1, cols_ = 1, parts_;
+};
+
+// One task: a chunk of channels over some boxes.
+class Task {
+ public:
+  Task(const Problem& problem, const Kernels& kernels, bool with_weights)
+      : p(problem),
+        k(kernels),
+        channels_(k.members(1)),
+        weights_({with_weights, k.floats()}),
+        selected_({with_weights && p.per == Per::kSample, k.floats()}),
+        with_weights_(with_weights),
+        radii_(k.blocks()) {
+    if (with_weights) k.load(weights_);
+  }
+
+  void forward(const Box& box) {
+    float* const kernels = enter(box.sample);
+    const Phase down = p.down.forward(box.outputs.rows), across = p.across.forward(box.outputs.cols);
+    Slab x(slices_of(p.x, box.sample), p.deep.in, channels_, {down.sources(), across.sources()}, p.deep.halo() + 1);
+    const View results = slices_of(p.y, box.sample);
+    const Patch y(results, channels_, box.outputs);
+    for (Index slice = box.output_slices.begin; slice < box.output_slices.end; ++slice) {
+      const Phase deep = p.deep.forward({slice, slice + 1});
+      x.hold(deep.sources());
+      prefetcher_.clear();
+      prefetcher_.add(results, slice, channels_, box.outputs);
+      x.expect_next(prefetcher_);
+      prefetcher_.spread_over(k.blocks() * box.outputs.area());
+      slide_blocks<false>(deep, down, across, x, p.deep.in, y.maps(slice), kernels);
+      y.store(slice);
+    }
+  }
+
+  // The gradients of the kernels are added to `total`, unless that is null.
+  void backward(const Box& box, float* total) {
+    float* const kernels = enter(box.sample);
+    const Phase down = p.down.forward(box.outputs.rows), across = p.across.forward(box.outputs.cols);
+    const Phases phases(p.down, p.across, p.dx.data ? box.inputs : Rect{}, true);
+    const Index window = p.dx.data ? p.deep.halo() / p.deep.stride + 1 : 1;
+    Slab dy(slices_of(p.y, box.sample), p.deep.out, channels_, box.outputs | phases.sources, window);
+    Slab x(slices_of(p.x, box.sample), total ? p.deep.in : 0, channels_, {down.sources(), across.sources()},
+           p.deep.halo() + 1);
+    const View results = slices_of(p.dx, box.sample);
+    const Patch dx(results, channels_, p.dx.data ? box.inputs : Rect{});
+    const Scratch recent({total != nullptr, k.floats()});
+    if (total) std::fill_n(+recent, k.floats(), 0.0f);
+    // A slice of the input gradient is made as soon as the last one that it reads of the output gradient is there.
+    const auto last_read = [&](Index input) {
+      return std::min((input + p.deep.padding) / p.deep.stride, p.deep.out - 1);
+    };
+    Span inputs = p.dx.data ? box.input_slices : Span{0, 0}, slices = box.output_slices;
+    if (p.dx.data)
+      slices = slices | Span{std::max<Index>(last_read(inputs.begin) - window + 1, 0), last_read(inputs.end - 1) + 1};
+    for (Index slice = slices.begin, voxels = 0; slice < slices.end; ++slice) {
+      const Phase deep = p.deep.forward({slice, slice + 1});
+      const bool sums = total && box.output_slices.has(slice);
+      dy.hold(Span{slice + 1 - window, slice + 1} & slices);
+      if (sums) x.hold(deep.sources());
+      prefetcher_.clear();
+      if (!inputs.empty()) prefetcher_.add(results, inputs.begin, channels_, box.inputs);
+      dy.expect_next(prefetcher_), x.expect_next(prefetcher_);
+      prefetcher_.spread_over(k.blocks() * (sums * box.outputs.area() + !inputs.empty() * box.inputs.area()));
+      if (sums) slide_blocks<true>(deep, down, across, x, p.deep.in, cropped(dy[slice], box.outputs), recent);
+      if (sums && ((voxels += box.outputs.area()) >= Boxes::kRecentVoxels || slice + 1 == box.output_slices.end)) {
+        if (p.per == Per::kSample) k.select_sample(box.sample, recent, recent);
+        move_sums(recent, total, k.floats());
+        voxels = 0;
+      }
+      if (p.dx.data && p.dtype == Dtype::kFloat16 && p.radii) drop_empty_filters(box.sample, dy[slice]);
+      for (; !inputs.empty() && last_read(inputs.begin) <= slice; ++inputs.begin) {
+        const Phase back = p.deep.backward({inputs.begin, inputs.begin + 1})[0];
+        for (const Phase& rows : phases.rows) {
+          for (const Phase& cols : phases.cols) {
+            slide_blocks<false>(back, rows, cols, dy, p.deep.out, dx.maps(inputs.begin), kernels);
+          }
+        }
+        dx.store(inputs.begin);
+      }
+    }
+  }
+
+ private:
+  // Finds each block's largest radius in this sample, and returns the sample's kernels.
+  float* enter(Index sample) {
+    for (Index b = 0; b < k.blocks(); ++b) radii_[b] = largest_lane(k.radii_in(sample, b, 0));
+    if (p.per != Per::kSample || !with_weights_) return weights_;
+    k.select_sample(sample, weights_, selected_);
+    return selected_;
+  }
+
+  // One slice of results, or of the sums of the weight gradient. The source has `depth` slices.
+  template <bool Gradient>
+  void slide_blocks(const Phase& deep, const Phase& down, const Phase& across, const Slab& source, Index depth,
+                    const Maps& result, float* kernels) {
+    const Index kernel_row = p.across.kernel * kLanes, kernel_plane = p.down.kernel * kernel_row;
+    for (Index b = 0; b < k.blocks(); ++b) {
+      const Phase live = deep.only_taps(p.deep.window(radii_[b]));
+      const Span planes = live.taps_within(0, {0, depth});
+      const int radius = planes.empty() ? -1 : radii_[b];
+      const Maps first = source[live.source(0, planes.begin)];
+      float* own = kernels + b * k.block;
+      slide<Gradient>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
+                       first.shifted(b * first.block), result.shifted(b * result.block), 1,
+                       std::max<Index>(planes.size(), 1), live.dilation * source.stride(),
+                       own + live.tap[planes.begin] * kernel_plane, 0, live.tap.step * kernel_plane, kernel_row,
+                       k.bias_of(own, 0), 0, false, false, false, &prefetcher_});
+    }
+  }
+
+  void drop_empty_filters(Index sample, const Maps& dy) const {
+    for (Index b = 0; b < k.blocks(); ++b) {
+      const IntVec radii = k.radii_in(sample, b, 0);
+      if (must_drop_lanes(p.y, radii)) drop_lanes(dy.shifted(b * dy.block), radii);
+    }
+  }
+
+  const Problem& p;
+  const Kernels& k;
+  const Channels channels_;
+  const Scratch weights_, selected_;
+  const bool with_weights_;
+  std::vector<int> radii_;
+  Prefetcher prefetcher_;
+};
+
+class DepthwisePlan : public Plan {
+ public:
+  void forward(const Problem& p) const override { run(p, false); }
+  void backward(const Problem& p) const override { run(p, true); }
+
+ private:
+  static void run(const Problem& p, bool backward) {
+    const Boxes boxes(p, backward);
+    const Channels groups{0, p.groups};
+    for_each_chunk(p, groups, boxes.chunk(), boxes.parts(), [&](const Kernels& kernels, Index part, float* gradients) {
+      Task task(p, kernels, !backward || p.dx.data);
+      const Span own = share(boxes.count(), boxes.parts(), part);
+      for (Index i = own.begin; i < own.end; ++i)
+        backward ? task.backward(boxes[i], gradients) : task.forward(boxes[i]);
+    });
+  }
+};
+
+}  // namespace sdc::volume

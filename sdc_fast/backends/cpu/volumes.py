@@ -1,0 +1,81 @@
+"""The algorithms of csrc/cpu/volume, and the work that each does.
+
+A 2-D algorithm that runs on the slices of a volume keeps its name, and so its prices.
+"""
+
+import math
+
+from sdc_fast._core.problem import Problem
+from sdc_fast.backends.base import ceil_div
+from sdc_fast.backends.cpu import dense, depthwise
+from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, measure, reads
+
+DEPTHWISE = "depthwise-3d"
+# The size of a chunk of slices, as in csrc/cpu/volume/slices.h.
+_CHUNK_FLOATS, _FLOATS_PER_WEIGHT = 2**19, 8
+
+
+def counts(problem: Problem, lanes: int) -> Counts:
+    """Count the work of each algorithm that can take a 3-D problem, on vectors of ``lanes`` numbers."""
+    p, found = problem, _sliced(problem, lanes)
+    if p.dtype.itemsize < 4:
+        found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
+    if p.group_channels == p.group_filters == 1:
+        found[DEPTHWISE] = _depthwise(p, lanes)
+    return found
+
+
+def _slices(p: Problem, batch: int) -> Problem:
+    """Return the problem of one 2-D call."""
+    axes = ("in_size", "out_size", "kernel_size", "stride", "padding", "dilation")
+    per = "filter" if p.per == "sample" else p.per
+    return p._replace(**{name: getattr(p, name)[1:] for name in axes}, batch=batch, per=per)
+
+
+def _sliced(p: Problem, lanes: int) -> Counts:
+    inputs, outputs, weights = (math.prod(shape) for shape in (p.input_shape, p.output_shape, p.weight_shape))
+    taps, depth, volume = p.kernel_size[0], p.out_size[0], max(inputs, outputs, 1) / max(p.batch, 1)
+    floats = max(_CHUNK_FLOATS, _FLOATS_PER_WEIGHT * weights / taps)
+    together = 1 if p.per == "sample" else max(min(int(floats / volume), p.batch), 1)
+    chunks = ceil_div(p.batch, together) * min(math.ceil(volume / floats), depth)
+    images = p.batch * reads(p, 0)
+    calls = min(chunks * taps, images)
+    flat = _slices(p, max(round(images / max(calls, 1)), 1))
+    added = images / max(p.batch * depth, 1) * (taps > 1 or together > 1)  # The terms of a result.
+    own = {
+        "slice call": calls,
+        "slice output": outputs * added / lanes,
+        "slice input": inputs * added / lanes,
+        "slice run": images * (1 if p.channels_last else p.in_channels + p.out_channels) * (added > 0),
+        "slice copy": (inputs + outputs) * (together > 1) / lanes,
+        "slice weight": weights * chunks * (chunks > 1) / lanes,
+        "slice memory": max(inputs + outputs - CACHED_MAPS, 0) / lanes,
+    }
+    each = dense.counts(flat, measure(flat, lanes)) | depthwise.counts(flat, lanes)
+    return {
+        name: {kind: count * images / flat.batch for kind, count in work.items()} | own for name, work in each.items()
+    }
+
+
+def _depthwise(p: Problem, lanes: int) -> dict[str, float]:
+    blocks, (slices, rows, cols) = ceil_div(p.groups, lanes), (reads(p, axis) for axis in range(3))
+    volumes, (depth, height, width) = blocks * p.batch, p.out_size
+    moves, phases = volumes * (math.prod(p.in_size) + math.prod(p.out_size)), math.prod(map(min, p.stride, p.in_size))
+    elements = math.prod(p.input_shape) + math.prod(p.output_shape)
+    return {
+        "product": volumes * slices * rows * cols,
+        "load": volumes * slices * rows * cols * (p.stride[2] > 2 or p.dilation[2] > 1),
+        "row": volumes * slices * rows * ceil_div(width, 8),
+        "pass": volumes * slices * height * ceil_div(width, 8),
+        "strip": volumes * depth * height * ceil_div(width, 8) * phases,
+        "slide": volumes * depth,
+        "phase": volumes * depth * phases,
+        "move": moves,
+        "transposed": moves * (not p.channels_last),
+        "scatter": moves * (not p.channels_last and math.prod(p.out_size[1:]) < 4),
+        "memory": max(elements * p.dtype.itemsize - depthwise.CACHED_BYTES, 0) / 64,
+        "box": volumes,
+        "weight": blocks * p.taps,
+        "sample": volumes * p.taps * (p.per == "sample"),
+        "call": 1,
+    }

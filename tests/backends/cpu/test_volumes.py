@@ -1,0 +1,70 @@
+"""The 3-D algorithms. cases.py has the small cases, which also run under sanitizers."""
+
+import random
+
+import pytest
+import torch
+
+from sdc_fast.backends.cpu import launch
+from tests import extremes, harness
+from tests.backends.cpu import builds
+from tests.backends.cpu.cases import DEPTHWISE_VOLUME, LAST, VOLUME
+
+THIN = VOLUME.but(batch=1, channels=2, filters=3, kernel=(3, 1, 2), padding=(1, 0, 1), size=(5, 190, 200))
+FEW = DEPTHWISE_VOLUME.but(batch=1, channels=2, filters=2, groups=2)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        THIN,
+        THIN.but(stride=(2, 1, 1), dilation=(3, 1, 1), size=(9, 150, 200), dtype=torch.bfloat16, **LAST),
+        THIN.but(batch=5, size=(4, 120, 120), per="connection"),
+        VOLUME.but(batch=65, per="sample", size=2),
+        VOLUME.but(batch=130, per="sample", size=2, dtype=torch.bfloat16),
+        FEW.but(size=(7, 50, 130), stride=(1, 2, 1)),
+        FEW.but(size=(40, 3, 3), kernel=(4, 1, 1), dilation=(3, 1, 1), stride=(2, 1, 1), padding=(11, 0, 0)),
+    ],
+    ids=repr,
+)
+def test_volumes_that_are_cut_into_pieces_are_right(case):
+    with builds.replacing(launch.extension(), thread_counter=lambda problem: lambda: 3):
+        harness.check_variants("cpu", case)
+
+
+def test_random_volumes_are_right():
+    rng = random.Random(0)
+    cases = [harness.acceptable("cpu", harness.random_case(rng, small=True, rank=3), "cpu") for _ in range(40)]
+    names = {name for case in cases for name in harness.check_variants("cpu", case)}
+    assert names >= {"direct", "winograd", "depthwise", "depthwise-3d"}
+
+
+@pytest.mark.parametrize("value", extremes.VALUES)
+@pytest.mark.parametrize("case", [VOLUME, FEW.but(kernel=(3, 5, 5), padding=(1, 2, 2))], ids=["dense", "depthwise"])
+def test_every_algorithm_keeps_the_promises(case, value):
+    case = case.but(size=(6, 11, 14))
+    for variant in extremes.variants(case):
+        for name, operand in (("patch", "x"), ("pixel", "dy")):
+            extremes.check("cpu", case, name, value, operand, variant)
+
+
+@pytest.mark.parametrize("case", [VOLUME.but(batch=600, per="sample", size=2), FEW.but(size=70)], ids=repr)
+def test_equal_terms_whose_errors_do_not_cancel_stay_within_tolerance(case):
+    x, w, radius, bias, scale, dy = harness.operands(case.but(radius=1))
+    tensors = harness.Operands(x.fill_(0.1), w, radius, bias, scale, dy.fill_(0.3))
+    wanted = harness.expected(case, tensors)
+    for variant in extremes.variants(case):
+        harness.assert_results(case, extremes.run("cpu", case, tensors, variant), wanted)
+
+
+@pytest.mark.parametrize("case", [VOLUME, DEPTHWISE_VOLUME], ids=["dense", "depthwise"])
+def test_an_infinite_float16_gradient_of_a_filter_with_no_taps_reaches_only_its_bias(case):
+    case = case.but(dtype=torch.float16)
+    tensors = harness.operands(case)
+    wanted = harness.expected(case, tensors)
+    tensors.dy[:, tensors.radius < 0] = torch.inf
+    for variant in extremes.variants(case):
+        _, dx, dw, db = extremes.run("cpu", case, tensors, variant)
+        harness.assert_close(dx, wanted[1], case.tolerance)
+        harness.assert_close(dw, wanted[2], case.tolerance)
+        assert torch.equal(db.isinf(), tensors.radius < 0)
