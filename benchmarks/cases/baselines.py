@@ -83,4 +83,3 @@ MASKING: dict[str, dict[int, Any]] = {
     way: {rank: type(f"{kind.__name__[1:]}{rank}d", (kind, plain), {}) for rank, plain in PLAIN.items()}
     for way, kind in (("mask", _MaskedConv), ("grouped", _GroupedConv), ("rings", _RingByRingConv))
 }
-MaskedConv2d, GroupedConv2d, RingByRingConv2d = (classes[2] for classes in MASKING.values())

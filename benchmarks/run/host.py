@@ -16,7 +16,7 @@ from torch import nn
 
 import sdc_fast
 from benchmarks import results
-from benchmarks.cases.baselines import MaskedConv2d
+from benchmarks.cases.baselines import MASKING
 from benchmarks.run import machine
 from benchmarks.run.timing import Step, in_turns
 
@@ -49,7 +49,7 @@ def _steps(stack: ExitStack) -> Iterator[tuple[str, Step]]:
     def forward(layer: nn.Module) -> Step:
         return functools.partial(layer.eval().requires_grad_(False), x.detach())
 
-    yield "mask", training(MaskedConv2d(*arguments, bias=False))
+    yield "mask", training(MASKING["mask"][2](*arguments, bias=False))
     yield "plain", training(nn.Conv2d(*arguments, bias=False))
     backends = ["cpu", "masked"]
     # A process can hold only one CUDA driver, so the stand-in needs a machine without the real one.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from sdc_fast._core.problem import Per, Problem, describe
+from sdc_fast._core.problem import Per, Problem, Sizes, describe
 from sdc_fast.backends import aten
 
 # Larger layers only repeat the same work, and would slow the sweep down.
@@ -23,10 +23,10 @@ class Shape(NamedTuple):
     batch: int
     channels: int
     filters: int
-    size: tuple[int, int]
-    kernel: tuple[int, int]
+    size: Sizes
+    kernel: Sizes
     stride: int
-    padding: tuple[int, int]
+    padding: Sizes
     dilation: int
     groups: int
     channels_last: bool
@@ -41,9 +41,9 @@ class Shape(NamedTuple):
             (self.batch, self.channels, *self.size),
             (self.filters, self.channels // self.groups, *self.kernel),
             self.per,
-            (self.stride,) * 2,
+            (self.stride,) * len(self.size),
             self.padding,
-            (self.dilation,) * 2,
+            (self.dilation,) * len(self.size),
             self.groups,
             self.channels_last,
             getattr(torch, self.dtype),
@@ -58,10 +58,10 @@ def shapes(seed: int, count: int) -> Iterator[Shape]:
 
 
 def random_shape(rng: random.Random) -> Shape:
-    """Draw a layer: odd channel counts, maps from 1 to 700 pixels a side, and batches from 1 to 256."""
+    """Draw a layer of any rank: odd channel counts, maps from 1 to 700 pixels a side, and batches from 1 to 256."""
     # These are drawn once, or the shapes that are most often too large would be rare.
     kind = rng.choice(("dense", "dense", "dense", "depthwise", "depthwise", "grouped"))
-    maps = rng.choice(("any",) * 5 + ("network",) * 2 + ("tiny", "dilated", "1-D"))
+    maps = rng.choice(("any",) * 5 + ("network",) * 2 + ("tiny", "dilated", "1-D", "3-D"))
     rate = rng.choice((0.1, 0.1, 0.1, 0.1, 0.5, 0.0, None, None))
     per: Per = "filter" if rate is None else rng.choice(("filter",) * 15 + ("sample",) * 4 + ("connection",))
     dtype = rng.choice(("float32",) * 7 + ("bfloat16", "bfloat16", "float16"))
@@ -73,7 +73,7 @@ def random_shape(rng: random.Random) -> Shape:
         shape = shape._replace(rate=rate, per=per, dtype=dtype, training=training)
         if shape.channels == shape.groups and per == "connection":
             shape = shape._replace(per="filter")
-        if shape.kernel == (1, 1) and rate is None:  # `accelerate` leaves these alone.
+        if max(shape.kernel) == 1 and rate is None:  # `accelerate` leaves these alone.
             shape = shape._replace(rate=0.0)
         if _is_small(shape.problem()) and not _crashes_baseline(shape.problem()):
             return shape
@@ -96,10 +96,10 @@ def _random_layer(rng: random.Random, kind: str, maps: str) -> Shape | None:
         groups, channels = spread(2, 64), spread(2, 64)
         filters = rng.choice((channels, channels, spread(1, 64)))
     side = rng.choice((3, 3, 3, 3, 3, 5, 5, 7, 1, 2, 4, *((9, 13, 31) if kind == "depthwise" else ())))
-    kernel = (side, side) if rng.random() < 0.9 else rng.choice(((1, side), (side, 1)))
+    kernel: Sizes = (side, side) if rng.random() < 0.9 else rng.choice(((1, side), (side, 1)))
     stride, dilation = rng.choice((1, 1, 1, 1, 1, 2, 2, side)), rng.choice((1,) * 9 + (2, 2, 6))
     height = spread(1, 4 if maps == "tiny" else 700)
-    size = (height, height if rng.random() < 0.7 or maps == "tiny" else spread(1, 700))
+    size: Sizes = (height, height if rng.random() < 0.7 or maps == "tiny" else spread(1, 700))
     if maps == "network":  # oneDNN is at its best on the sizes that networks have.
         side, stride, dilation = (
             rng.choice((3, 3, 5, 7, *((7, 9, 13, 27) if kind == "depthwise" else ()))),
@@ -117,16 +117,21 @@ def _random_layer(rng: random.Random, kind: str, maps: str) -> Shape | None:
             filters = channels
     if maps == "1-D":
         long = kind == "depthwise" and rng.random() < 0.5
-        size, kernel = (1, spread(8, 16000)), (1, spread(9, 255) if long else side)
+        size, kernel = (spread(8, 16000),), (spread(9, 255) if long else side,)
+    if maps == "3-D":
+        side, stride, edge = min(side, 9), min(stride, 9), spread(2, 96)
+        size = (edge if rng.random() < 0.5 else spread(1, 64), edge, edge)
+        kernel = (side,) * 3 if rng.random() < 0.75 else rng.choice(((1, side, side), (side, 1, 1), (3, side, side)))
     if maps == "dilated" or (maps == "1-D" and rng.random() < 0.3):
         stride, dilation = 1, max(round(min(max(size) / 2, 512) ** math.sqrt(rng.random())), 2)
     reach = [dilation * (k - 1) for k in kernel]
-    padding = (reach[0] // 2, reach[1] // 2) if rng.random() < 0.85 else (0, 0)
+    padding = tuple(each // 2 for each in reach) if rng.random() < 0.85 else (0,) * len(size)
     if any(s + 2 * p <= r for s, p, r in zip(size, padding, reach, strict=True)):
         return None
-    layer = (spread(1, 256), groups * channels, groups * filters, size, kernel, stride, padding, dilation, groups)
+    batch = spread(1, 16 if maps == "3-D" else 256)
+    layer = (batch, groups * channels, groups * filters, size, kernel, stride, padding, dilation, groups)
     # torch takes a single channel, or a single pixel, for contiguous, and so it does a 1-D input.
-    channels_last = rng.random() < 0.5 and maps != "1-D" and groups * channels > 1 and size != (1, 1)
+    channels_last = rng.random() < 0.5 and maps != "1-D" and groups * channels > 1 and max(size) > 1
     return Shape(*layer, channels_last, 0.0, bias=rng.random() < 0.3)
 
 
@@ -139,5 +144,5 @@ def _is_small(p: Problem) -> bool:
 
 def _crashes_baseline(p: Problem) -> bool:
     """torch crashes or is wrong on these (see backends/aten.py), so there is nothing to compare with."""
-    centre = p._replace(kernel_size=(1, 1)) if p.per == "sample" else p  # One baseline convolves with it alone.
+    centre = p._replace(kernel_size=(1,) * p.rank) if p.per == "sample" else p  # One baseline convolves with it alone.
     return p.channels_last and aten.needs_channels_first(centre)

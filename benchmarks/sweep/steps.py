@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import sdc_fast
-from benchmarks.cases.baselines import GroupedConv2d, MaskedConv2d, RingByRingConv2d
+from benchmarks.cases.baselines import MASKING, PLAIN
 from benchmarks.run.timing import Step, holds_floor, in_turns
 from benchmarks.sweep.shapes import MAX_ELEMENTS, Shape
 
@@ -23,19 +23,20 @@ def layers(shape: Shape, backends: Sequence[str]) -> dict[str, nn.Module]:
     """Return our layer on each backend, and then each baseline. They share their parameters."""
     p = shape.problem()
     arguments: Any = (p.in_channels, p.out_channels, p.kernel_size, p.stride, p.padding, p.dilation, p.groups, p.bias)
+    plain, ours = PLAIN[p.rank], getattr(sdc_fast, f"SDConv{p.rank}d")
     found: dict[str, Any]
     if shape.rate is None:
-        found = {name: sdc_fast.accelerate(nn.Sequential(nn.Conv2d(*arguments)), backend=name)[0] for name in backends}
-        found["plain"] = nn.Conv2d(*arguments)
+        found = {name: sdc_fast.accelerate(nn.Sequential(plain(*arguments)), backend=name)[0] for name in backends}
+        found["plain"] = plain(*arguments)
     else:
         options: dict[str, Any] = {"rate": shape.rate, "dtype": p.dtype}
-        found = {name: sdc_fast.SDConv2d(*arguments, per=shape.per, backend=name, **options) for name in backends}
+        found = {name: ours(*arguments, per=shape.per, backend=name, **options) for name in backends}
         if shape.per != "sample":
-            found["mask"] = MaskedConv2d(*arguments, per=shape.per, **options)
+            found["mask"] = MASKING["mask"][p.rank](*arguments, per=shape.per, **options)
         else:
-            found["rings"] = RingByRingConv2d(*arguments, **options)
+            found["rings"] = MASKING["rings"][p.rank](*arguments, **options)
             if p.batch * found["rings"].weight.numel() <= MAX_ELEMENTS:
-                found["grouped"] = GroupedConv2d(*arguments, **options)
+                found["grouped"] = MASKING["grouped"][p.rank](*arguments, **options)
     first = found[backends[0]].to(p.dtype)
     weight, bias = nn.Parameter(first.weight.detach().to(memory_format=p.memory_format)), first.bias
     for layer in found.values():

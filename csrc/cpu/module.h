@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include "call.h"
+#include "mask.h"
 
 #define SDC_JOIN(a, b) a##b
 #define SDC_INIT(name) SDC_JOIN(PyInit_, name)
@@ -64,32 +65,43 @@ PyObject* plan(PyObject*, PyObject* arguments) {
   }
 }
 
+// Runs a kernel while other Python threads go on, and returns its flag.
+template <class Kernel>
+PyObject* launch(Kernel kernel) {
+  bool allocated = true, flag = false;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    flag = kernel();
+  } catch (const std::bad_alloc&) {
+    allocated = false;
+  }
+  PyEval_RestoreThread(state);
+  return allocated ? PyBool_FromLong(flag) : out_of_memory();
+}
+
 template <class Call>
 PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   Call call;
   if (!parse(arguments + 1, count - 1, call)) return nullptr;
   const auto* bound = static_cast<const sdc::BoundPlan*>(PyCapsule_GetPointer(arguments[0], kPlanCapsule));
-  if (!bound) return nullptr;
-  bool allocated = true, overflowed = false;
-  PyThreadState* state = PyEval_SaveThread();
-  try {
-    overflowed = bound->run(call);
-  } catch (const std::bad_alloc&) {
-    allocated = false;
-  }
-  PyEval_RestoreThread(state);
-  return allocated ? PyBool_FromLong(overflowed) : out_of_memory();
+  return bound ? launch([&] { return bound->run(call); }) : nullptr;
 }
 
-template <class Call>
-PyMethodDef runner(const char* name, const char* doc) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run<Call>)), METH_FASTCALL, doc};
+PyObject* mask(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  sdc::MaskCall call;
+  if (!parse(arguments, count, call)) return nullptr;
+  return launch([&] { return sdc::mask(call), false; });
+}
+
+PyMethodDef runner(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t), const char* doc) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, doc};
 }
 
 PyMethodDef methods[] = {
     {"plan", plan, METH_VARARGS, "plan(algorithm, fields of sdc::Layer)"},
-    runner<sdc::ForwardCall>("forward", "forward(plan, *fields of sdc::ForwardCall) -> overflowed"),
-    runner<sdc::BackwardCall>("backward", "backward(plan, *fields of sdc::BackwardCall) -> overflowed"),
+    runner("forward", run<sdc::ForwardCall>, "forward(plan, *fields of sdc::ForwardCall) -> overflowed"),
+    runner("backward", run<sdc::BackwardCall>, "backward(plan, *fields of sdc::BackwardCall) -> overflowed"),
+    runner("mask", mask, "mask(*fields of sdc::MaskCall)"),
     {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sdc_fast CPU kernels", nullptr, 0, methods, {}, {}, {}, {}};

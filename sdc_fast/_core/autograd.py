@@ -30,7 +30,7 @@ def differentiable(passes: Passes) -> Forward:
         if not (records or in_forward_mode()):
             return passes.forward(x, w, bias, levels, rings)
         if rings.volatile:  # The backward pass may be a later graph.
-            rings = RingTable(rings.values.clone())
+            rings = rings.snapshot()
         return _record_convolution(x, w, bias, (passes, levels, rings))
 
     return convolve

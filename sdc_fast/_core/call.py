@@ -49,6 +49,13 @@ def convolve(
 def _convolve_eagerly(
     input: Tensor, weight: Tensor, bias: Tensor | None, levels: Any, rings: Any, settings: tuple[Any, ...]
 ) -> Tensor:
+    return lookup(input, weight, bias, levels, rings, settings)(input, weight, bias, levels, rings)
+
+
+def lookup(
+    input: Tensor, weight: Tensor, bias: Tensor | None, levels: Any, rings: Any, settings: tuple[Any, ...]
+) -> Bound:
+    """Return the function that runs an eager call, and plan it if no such call has been met."""
     if input is weight:  # A matcher takes each tensor once.
         input = input.view_as(input)
     tensors: tuple[Tensor, ...] = (input, weight) if bias is None else (input, weight, bias)
@@ -67,9 +74,8 @@ def _convolve_eagerly(
     )
     for matches, bound in memo.find(key, ()):
         if matches(*tensors):
-            return bound(input, weight, bias, levels, rings)
-    bound = memo.keep(key, matcher(*tensors), *_bind(input, weight, bias, levels, rings, settings))
-    return bound(input, weight, bias, levels, rings)
+            return bound
+    return memo.keep(key, matcher(*tensors), *_bind(input, weight, bias, levels, rings, settings))
 
 
 def _bind(
@@ -88,7 +94,7 @@ def _bind(
             raise
         return _torchs_own(settings), None  # It takes more dtypes than we do, and has its own errors for the rest.
     needs = gradients_wanted(input, weight, bias)
-    kernels, variant, lasts = None, masked.variants(problem, Pass.FORWARD)[0], None
+    kernels, mask, variant, lasts = None, None, masked.variants(problem, Pass.FORWARD)[0], None
     if torch.compiler.is_dynamo_compiling() and not watched:
         from sdc_fast._core import compile
 
@@ -100,10 +106,13 @@ def _bind(
         plan = select.select(settings.backend, problem, needs, radii)
         variant, lasts = plan.choices[Pass.FORWARD].variant, plan.lasts
         kernels = None if plan.plain else differentiable(Passes(settings.backend, problem, needs, plan))
+        mask = select.native_mask(problem, weight.dtype) if plan.plain else None
     if kernels is None and problem.whole and not aten.needs_channels_first(problem):
         return _torchs_own(settings), lasts
-    run = masked.plan_forward(problem, variant) if kernels is None else kernels
-    return _adapt(run, problem, uneven, input, weight, bias, levels, rings, kernels is not None), lasts
+    run = masked.plan_forward(problem, variant, mask) if kernels is None else kernels
+    if (kernels is not None or mask is not None) and levels is not None and table is not None and not is_traced():
+        run = _with_gated_radii(run, problem, levels, table.to(scale_dtype(problem.dtype)))
+    return _adapt(run, problem, uneven, input, weight, bias, rings, kernels is not None), lasts
 
 
 def _torchs_own(settings: Settings) -> Bound:
@@ -118,19 +127,15 @@ def _adapt(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    levels: Tensor | None,
     rings: RingTable | None,
     on_kernels: bool,
 ) -> Bound:
     """Put in front of ``run`` the steps that make such operands the problem's. The usual call needs none."""
     dtype = problem.dtype
-    if levels is None or rings is None:
+    if rings is None:
         run = _with_whole_kernel(run, problem)
-    else:
-        if on_kernels and not is_traced():
-            run = _with_gated_radii(run, problem, levels, rings.values.to(scale_dtype(dtype)))
-        if rings.values.dtype != scale_dtype(dtype):
-            run = _with_table_in(run, scale_dtype(dtype))
+    elif rings.values.dtype != scale_dtype(dtype):
+        run = _with_table_in(run, scale_dtype(dtype))
     if input.dtype != dtype or weight.dtype != dtype or (bias is not None and bias.dtype != dtype):
         run = _with_casts(run, dtype, on_kernels)
     if max(uneven):

@@ -22,9 +22,9 @@ def draw_levels(shape: Sequence[int], device: torch.device, generator: torch.Gen
             return checkpoint.checkpoint(lambda: torch.ops.sdc_fast.rand_like.default(blank), use_reentrant=False)
         if budget < 1 or _compat.recomputes_aggressively():
             return checkpoint.checkpoint(
-                lambda: _uniform(shape, device, generator), use_reentrant=False, context_fn=_save_all
+                lambda: uniform(shape, device, generator), use_reentrant=False, context_fn=_save_all
             )
-    return _uniform(shape, device, generator)
+    return uniform(shape, device, generator)
 
 
 def _memory_budget() -> float:
@@ -35,7 +35,8 @@ def _memory_budget() -> float:
     return _compat.activation_memory_budget() if budget is None else budget
 
 
-def _uniform(shape: Sequence[int], device: torch.device, generator: torch.Generator | None) -> Tensor:
+def uniform(shape: Sequence[int], device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """`draw_levels` outside the compiler."""
     if generator is None:  # Even generator=None selects an overload that takes no dynamic size.
         return torch.rand(shape, dtype=torch.float32, device=device)
     return torch.rand(shape, dtype=torch.float32, device=device, generator=generator)
@@ -46,5 +47,5 @@ def _save_all() -> tuple[Any, Any]:
 
 
 torch.library.define("sdc_fast::rand_like", "(Tensor blank) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
-torch.library.impl("sdc_fast::rand_like", "default", lambda blank: _uniform(blank.shape, blank.device, None))
+torch.library.impl("sdc_fast::rand_like", "default", lambda blank: uniform(blank.shape, blank.device))
 torch.library.register_fake("sdc_fast::rand_like", lambda blank: blank.new_empty(blank.shape))

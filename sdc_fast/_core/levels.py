@@ -29,11 +29,16 @@ class RingTable:
             float32. Every cutoff is a float32 number.
         scaled: False if every factor is known to be 1.
         volatile: True if ``values`` is overwritten between replays of a CUDA graph. No other table is written to.
+        keeps_all: True if every level is known to reach every cutoff, and nothing is scaled: a draw at rate 0.
     """
 
-    def __init__(self, values: Tensor, scaled: bool = True, volatile: bool = False) -> None:
-        self.values, self.scaled, self.volatile = values, scaled, volatile
+    def __init__(self, values: Tensor, scaled: bool = True, volatile: bool = False, keeps_all: bool = False) -> None:
+        self.values, self.scaled, self.volatile, self.keeps_all = values, scaled, volatile, keeps_all
         self._by_tap: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
+
+    def snapshot(self) -> "RingTable":
+        """Return a volatile table's present values, for a backward pass to keep."""
+        return RingTable(self.values.clone())
 
     def by_tap(self, kernel_size: tuple[int, ...]) -> tuple[Tensor, ...]:
         """Return each tap's cutoff and each tap's factor."""
@@ -64,7 +69,7 @@ def rate_table(rate: float, outer: int, dtype: torch.dtype, device: torch.device
     values = torch.tensor([drops, [1 / (1 - drop) for drop in drops]], dtype=scale_dtype(dtype), device="cpu")
     if dtype == torch.float64:
         values[0] = values[0].float()
-    return RingTable(send(values, device))
+    return RingTable(send(values, device), keeps_all=not is_traced() and rate == 0)
 
 
 def radius_table(outer: int, dtype: torch.dtype, device: torch.device, scale: Tensor | None = None) -> RingTable:

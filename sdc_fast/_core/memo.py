@@ -17,7 +17,14 @@ Entry = tuple[Callable[..., bool], Callable[..., Any]]
 
 _entries: dict[Hashable, list[Entry]] = {}
 find = _entries.get
-forget = _entries.clear
+# Whoever holds on to a function from `find` must look it up again once this has changed.
+generation = 0
+
+
+def forget() -> None:
+    global generation
+    _entries.clear()
+    generation += 1
 
 
 def flags(tensor: Tensor) -> Hashable:
@@ -34,11 +41,13 @@ def keep(key: Hashable, matches: Callable[..., bool], function: Callable[..., An
 
     def counted(*arguments: Any) -> Any:
         nonlocal lasts
+        global generation
         # Checkpointing runs this call again later, and another plan might not save the same tensors.
         if under_saved_tensor_hooks():
             lasts = None
         if next(calls) == lasts:
             _entries[key] = [entry for entry in find(key, []) if entry[1] is not counted]
+            generation += 1
         return function(*arguments)
 
     kept = function if lasts is None else counted

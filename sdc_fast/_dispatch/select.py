@@ -7,10 +7,13 @@ import warnings
 from pathlib import Path
 from typing import Protocol, cast
 
+import torch
+
 from sdc_fast import backends
 from sdc_fast._core.problem import Problem
 from sdc_fast._dispatch.plan import Decision, Plan, Radii, bind, first_choices
 from sdc_fast.backends.base import Needs, Pass
+from sdc_fast.backends.masked import Mask
 
 # The backends that `auto` weighs against masked, each with the type of device on which it does so.
 DEVICE_TYPES = {"triton": "cuda", "cuda": "cuda", "fft": "cuda", "cpu": "cpu"}
@@ -44,6 +47,17 @@ def decide(name: str, problem: Problem, needs: Needs, radii: Radii | None = None
         return Decision(first_choices(names[0], problem), "the only candidate")
     pays = cast(_Ruled, backends.load("cpu")).pays(problem, needs)
     return Decision(first_choices("cpu" if pays else "masked", problem), "the rule for the CPU")
+
+
+def native_mask(problem: Problem, weight_dtype: torch.dtype) -> Mask | None:
+    """Return the CPU extension's way to mask a weight for `masked`, or None if it may not or cannot do that."""
+    if problem.device.type != "cpu" or problem.per != "filter" or problem.whole or "cpu" in _disabled():
+        return None
+    if backends.load("cpu").refusal(problem):
+        return None
+    from sdc_fast.backends.cpu import mask
+
+    return mask.plan(problem, weight_dtype)
 
 
 def candidates(name: str, problem: Problem) -> list[str]:

@@ -1,6 +1,5 @@
 """Calls torch's own convolution, and steers it around its faults on the CPU."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,8 +10,6 @@ from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import Needs
 
 _ONEDNN_DTYPES = [dtype for dtype in (torch.float32, torch.bfloat16, torch.float16) if _compat.onednn_supports(dtype)]
-# torch does not give oneDNN a single image of up to this many elements.
-SMALL_IMAGE = 20480
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:
@@ -21,10 +18,7 @@ def uses_onednn(dtype: torch.dtype) -> bool:
 
 def needs_float32(problem: Problem) -> bool:
     """Say whether torch would add in a half-precision type, as its CPU convolution does without oneDNN."""
-    if problem.dtype.itemsize != 2 or problem.device.type != "cpu":
-        return False
-    small = problem.batch == 1 and problem.in_channels * math.prod(problem.in_size) <= SMALL_IMAGE
-    return small or not uses_onednn(problem.dtype)
+    return problem.dtype.itemsize == 2 and problem.device.type == "cpu" and not uses_onednn(problem.dtype)
 
 
 def needs_channels_first(problem: Problem) -> bool:

@@ -7,17 +7,18 @@ takes an empty batch, and a weight that autocast has not yet narrowed.
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdc_fast import _compat
 from sdc_fast._core.levels import RingTable, level_shape, rings_of_taps
-from sdc_fast._core.problem import Problem
+from sdc_fast._core.problem import Problem, Sizes
 from sdc_fast._core.watchers import is_traced
 from sdc_fast.backends import aten
 from sdc_fast.backends.base import Backward, Forward, Gradients, Needs, Pass, Picks
-from sdc_fast.rings import scale_dtype
+from sdc_fast.rings import live_window, scale_dtype
 
 CONVOLUTIONS: tuple[Callable[..., Tensor], ...] = (torch.conv1d, torch.conv2d, torch.conv3d)
 
@@ -25,6 +26,9 @@ CONVOLUTIONS: tuple[Callable[..., Tensor], ...] = (torch.conv1d, torch.conv2d, t
 # tensor of zeros, which on a GPU is a launch in each direction, and on a CPU it is vectorised.
 _keep_above = torch.ops.aten.threshold_backward.default
 _JUST_BELOW_ZERO = -torch.finfo(torch.float32).tiny
+
+# (w, levels, rings) -> the masked weight in the problem's dtype
+Mask = Callable[[Tensor, Tensor, RingTable], Tensor]
 
 
 def refusal(problem: Problem) -> str | None:
@@ -39,24 +43,25 @@ def variants(problem: Problem, which: Pass) -> Sequence[str]:
         return ("grouped",)
     # Folding copies the weight for each sample, which pays while a filter is small beside its output map.
     folds = problem.group_channels * problem.taps <= 4 * math.prod(problem.out_size) or problem.group_channels == 1
-    return ("grouped", "rings") if folds else ("rings", "grouped")
+    return ("grouped", "rings") if folds and problem.outer_ring > 0 else ("rings", "grouped")
 
 
-def plan_forward(problem: Problem, variant: str) -> Forward:
+def plan_forward(problem: Problem, variant: str, faster_mask: Mask | None = None) -> Forward:
+    """``faster_mask`` may take the place of `mask_plainly`."""
     awkward = aten.needs_float32(problem) or aten.needs_channels_first(problem) or problem.batch == 0
     if variant != "shared" or awkward or problem.device.type not in ("cpu", "cuda") or is_traced():
         return functools.partial(forward, problem, variant)
     convolve = CONVOLUTIONS[problem.rank - 1]
     options = (problem.stride, problem.padding, problem.dilation, problem.groups)
-    kernel_size, dtype, memory_format, whole = problem.kernel_size, problem.dtype, problem.memory_format, problem.whole
+    dtype, memory_format, whole = problem.dtype, problem.memory_format, problem.whole
+    mask = faster_mask or functools.partial(mask_plainly, problem.kernel_size, dtype)
     may_overflow = dtype == torch.float16 and not whole
 
     def shared(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
         """`forward` for the usual case, in as few operations as will do."""
-        if not whole:
-            cutoffs, factors = rings.by_tap(kernel_size)
-            w = _keep_above(w * factors if rings.scaled else w, levels - cutoffs, _JUST_BELOW_ZERO)
-        if w.dtype != dtype:
+        if not (whole or rings.keeps_all):
+            w = mask(w, levels, rings)
+        elif w.dtype != dtype:
             w = w.to(dtype)
         if not (may_overflow and x.requires_grad and torch.is_grad_enabled()):
             return convolve(x, w, bias, *options).contiguous(memory_format=memory_format)
@@ -67,6 +72,12 @@ def plan_forward(problem: Problem, variant: str) -> Forward:
         return (y if bias is None else y.add_(_per_map(problem, bias))).contiguous(memory_format=memory_format)
 
     return shared
+
+
+def mask_plainly(kernel_size: Sizes, dtype: torch.dtype, w: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
+    cutoffs, factors = rings.by_tap(kernel_size)
+    w = _keep_above(w * factors if rings.scaled else w, levels - cutoffs, _JUST_BELOW_ZERO)
+    return w if w.dtype == dtype else w.to(dtype)
 
 
 def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
@@ -85,10 +96,12 @@ def forward(
     levels, cutoffs, factors = _per_tap(problem, levels, rings)
     if variant == "rings":
         parts = [
-            torch.where(kept, aten.convolve(problem, x, _select(w, live, factors, x.dtype), None), 0)
-            for live, kept in _ring_by_ring(problem, levels, rings)
+            _keep(_convolve_ring(problem, ring, x, _select(w, live, factors, x.dtype)), kept)
+            for ring, (live, kept) in enumerate(_ring_by_ring(problem, levels, rings))
         ]
-        y = sum(parts[1:], parts[0].to(scale_dtype(problem.dtype)))
+        # torch adds two 16-bit numbers in float32 and rounds once. More need a wider sum.
+        terms = len(parts) + (bias is not None)
+        y = sum(parts[1:], parts[0].to(scale_dtype(problem.dtype)) if terms > 2 else parts[0])
     else:
         kernel = w.to(x.dtype) if problem.whole else _select(w, levels >= cutoffs, factors, x.dtype)
         guarded = problem.dtype == torch.float16 and torch.is_grad_enabled() and not problem.whole
@@ -122,7 +135,7 @@ def backward(
 
     terms: Iterable[tuple[Tensor, Tensor]]
     if variant == "rings":
-        terms = ((live, torch.where(kept, dy, 0)) for live, kept in _ring_by_ring(problem, levels, rings))
+        terms = ((live, _keep(dy, kept)) for live, kept in _ring_by_ring(problem, levels, rings))
     else:
         used = _without_empty_filters(problem, dy, levels, rings) if problem.dtype == torch.float16 else dy
         terms = [(levels >= cutoffs, used)]
@@ -158,6 +171,20 @@ def _ring_by_ring(problem: Problem, levels: Tensor, rings: RingTable) -> Iterato
     for ring in range(problem.outer_ring + 1):
         kept = levels >= rings.values[0, ring]
         yield (ring_of_tap == ring) & kept.any(0), kept[:, :, 0]
+
+
+def _convolve_ring(problem: Problem, ring: int, x: Tensor, kernel: Tensor) -> Tensor:
+    """Leave out the zeros around the ring, as far as the padding can shrink with the kernel."""
+    axes = list(zip(problem.kernel_size, problem.padding, problem.dilation, strict=True))
+    margins = [min(live_window(size, ring).start, padding // gap) for size, padding, gap in axes]
+    window: list[Any] = [slice(margin, size - margin) for margin, (size, _, _) in zip(margins, axes, strict=True)]
+    kernel = kernel[(..., *window)] if max(margins) else kernel
+    padding = tuple(padding - margin * gap for margin, (_, padding, gap) in zip(margins, axes, strict=True))
+    return aten.convolve(problem._replace(kernel_size=tuple(kernel.shape[2:]), padding=padding), x, kernel, None)
+
+
+def _keep(maps: Tensor, kept: Tensor) -> Tensor:
+    return _keep_above(maps, kept.to(maps.dtype), 0)
 
 
 def _select(w: Tensor, live: Tensor, factors: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -16,8 +16,9 @@ from sdc_fast._compat import is_exporting
 from sdc_fast._core.call import convolve
 from sdc_fast._core.draw import draw_levels
 from sdc_fast._core.levels import RingTable, level_shape
+from sdc_fast._core.watchers import is_traced
 from sdc_fast.backends import check_name
-from sdc_fast.nn import recompute
+from sdc_fast.nn import recompute, shortcut
 from sdc_fast.nn.base import is_torchs_own, pad_by_mode, settings_of
 from sdc_fast.nn.reroute import Reroute, active_mode, unwatch_children, watch_children
 from sdc_fast.nn.state import State, state_of
@@ -49,13 +50,18 @@ class FastConv(Convolution):
         state = attributes["_sdc_fast"]
         if state.custom or "forward" in attributes or "_conv_forward" in attributes or not isinstance(input, Tensor):
             return run_rerouted(self, super().forward, input)
-        weight = self.weight
+        weight, bias, eager = self.weight, self.bias, not is_traced()
+        if eager and state.shortcut and (output := shortcut.repeat(self, state, input, weight, bias)) is not None:
+            return output
         rings = state.rings(self.training, weight)
         if rings is None and not state.accelerated:
-            return self._conv_forward(input, weight, self.bias)
-        input, padding = pad_by_mode(self, input)
-        rank = len(self.kernel_size)
-        return _convolve(state, rings, rank, input, weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            return self._conv_forward(input, weight, bias)
+        padded, padding = pad_by_mode(self, input)
+        options = (self.stride, padding, self.dilation, self.groups)
+        levels, settings = _draw(state, rings, len(self.kernel_size), padded, weight, *options)
+        if eager and padded is input:
+            return shortcut.convolve_and_remember(self, state, input, weight, bias, levels, rings, settings)
+        return convolve(padded, weight, bias, levels, rings, settings)
 
     def extra_repr(self) -> str:
         state = self._sdc_fast
@@ -155,26 +161,17 @@ def label(layer: nn.Module, name: str) -> str:
     return f"{name or 'the layer'} ({nn.utils.parametrize.type_before_parametrizations(layer).__name__})"
 
 
-def _convolve(
-    state: State,
-    rings: RingTable | None,
-    rank: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-) -> Tensor:
-    """Draw with ``rings``, or not at all, and convolve."""
+def _draw(
+    state: State, rings: RingTable | None, rank: int, input: Tensor, weight: Tensor, *options: Any
+) -> tuple[Tensor | None, tuple[Any, ...]]:
+    """Return the levels, if there are ``rings``, and the settings for a stride, padding, dilation and groups."""
     levels = tuning_rate = None
     if rings is not None:
         batch = input.shape[0] if state.per == "sample" and input.dim() == rank + 2 else 1
         levels = draw_levels(level_shape(state.per, batch, weight.shape), weight.device)
         tuning_rate = state.tuning_rate if weight.is_cuda else None
-    settings = settings_of(rank, stride, padding, dilation, groups, state.backend, tuning_rate)
-    return convolve(input, weight, bias, levels, rings, settings)
+    stride, padding, dilation, groups = options
+    return levels, settings_of(rank, stride, padding, dilation, groups, state.backend, tuning_rate)
 
 
 def _own_convolution(mode: Reroute, plain: Callable[..., Tensor], input: Any, weight: Tensor, *others: Any) -> Tensor:
@@ -200,7 +197,8 @@ def _own_convolution(mode: Reroute, plain: Callable[..., Tensor], input: Any, we
             f"{label(layer, state.name)} convolves inside a checkpoint or an autograd.Function of its own, whose "
             "backward pass would not see the draw; leave it out with convert's exclude="
         )
-    return _convolve(state, rings, len(layer.kernel_size), input, weight, *others)
+    levels, settings = _draw(state, rings, len(layer.kernel_size), input, weight, *others[1:])
+    return convolve(input, weight, others[0], levels, rings, settings)
 
 
 def _warn_of_no_draw(layer: FastConv) -> None:

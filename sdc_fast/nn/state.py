@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sdc_fast._compat import copy_each, is_exporting, never_compiled
-from sdc_fast._core.levels import RingTable, rate_table
+from sdc_fast._core.levels import RingTable, is_capturing, rate_table
 from sdc_fast._core.problem import Per
 from sdc_fast._core.watchers import is_traced
 from sdc_fast.nn import recompute
@@ -77,6 +77,7 @@ class State:
         self.for_graphs: Any = None
         self.settled: Any = None  # The same values, in a tensor that is never written to.
         self.fixed_address = False
+        self.shortcut: Any = None  # See `sdc_fast.nn.shortcut`.
 
     def stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.STORED}
@@ -122,25 +123,25 @@ class State:
             torch.ops.sdc_fast.check_recomputation.default(self.token, draws)
         if not draws:
             return None
-        kind = _kind_of(weight)
+        kind = kind_of(weight)
         # An exported program keeps the rate that it was made with.
         return self.for_graphs if kind == self.kind and not is_exporting() else rate_table(self.current_rate, *kind)
 
     @never_compiled
     def _eager_rings(self, draws: bool, weight: Tensor) -> RingTable | None:
         rate = self.current_rate if draws else None
-        if recompute.is_involved() and not _is_capturing(weight):
+        if recompute.is_involved() and not is_capturing(weight.device):
             rate = self.history.settle(rate, weight.device, self.name)
         if rate is None:
             return None
-        kind = _kind_of(weight)
-        if _is_capturing(weight) and kind == self.kind:
+        kind = kind_of(weight)
+        if is_capturing(weight.device) and kind == self.kind:
             return self.for_graphs
         if is_traced():
             return rate_table(rate, *kind)
         if kind != self.kind:  # Sharding and offloading swap or move a weight without the module's knowledge.
             self._move(kind)
-        return _shared_table(rate, kind)
+        return shared_table(rate, kind)
 
 
 _BY_TOKEN: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
@@ -203,23 +204,19 @@ def set_factor(states: Iterable[State], factor: float) -> None:
             copy_each(targets, sources)
 
 
-def _kind_of(weight: Tensor) -> Kind:
-    return (max(tuple(weight.shape)[2:]) - 1) // 2, scale_dtype(weight.dtype), weight.device
+def kind_of(weight: Tensor) -> Kind:
+    return outer_ring(tuple(weight.shape)[2:]), scale_dtype(weight.dtype), weight.device
 
 
 def _table(rate: float, kind: Kind) -> RingTable:
-    return rate_table(rate, *kind) if is_traced() else _shared_table(rate, kind)
+    return rate_table(rate, *kind) if is_traced() else shared_table(rate, kind)
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_table(rate: float, kind: Kind) -> RingTable:
+def shared_table(rate: float, kind: Kind) -> RingTable:
     with torch.inference_mode(False):
         return rate_table(rate, *kind)
 
 
 def _replays_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def _is_capturing(weight: Tensor) -> bool:
-    return weight.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -52,6 +52,7 @@ def test_the_shapes_reach_every_kind_of_layer_and_call():
     assert {shape.dtype for shape in drawn} == {"float32", "bfloat16", "float16"}
     assert {(shape.rate is None, shape.training) for shape in drawn} == {(a, b) for a in (0, 1) for b in (0, 1)}
     assert max(shape.dilation for shape in drawn) > 100
+    assert {len(shape.size) for shape in drawn} == {1, 2, 3}
     assert any(shape.size == (1, 1) for shape in drawn)
 
 

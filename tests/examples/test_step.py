@@ -46,7 +46,7 @@ class Recording(TorchDispatchMode):
 
 def record(function):
     function()
-    with mock.patch.object(state, "_is_capturing", lambda weight: True), Recording() as recording:
+    with mock.patch.object(state, "is_capturing", lambda device: True), Recording() as recording:
         result = function()
     return recording.replay, result
 

@@ -87,8 +87,8 @@ def check_every_wanted_layer_draws(model, x):
     sdc_fast.accelerate(sdc_fast.convert(model, 0.2))
     assert wanted == [layer for layer in model.modules() if isinstance(layer, tuple(LAYERS.values()))]
     with pytest.MonkeyPatch.context() as patch, torch.no_grad(), sdc_fast.sampling(model):
-        convolve = fastconv.convolve
-        patch.setattr(fastconv, "convolve", lambda *args: drawn.append(args[3] is not None) or convolve(*args))
+        draw = fastconv._draw
+        patch.setattr(fastconv, "_draw", lambda *args: drawn.append(args[1] is not None) or draw(*args))
         model(x)
     assert (len(drawn), sum(drawn)) == (sum(max(layer.kernel_size) > 1 for layer in convolutions(model)), len(wanted))
     assert [(type(module), list(vars(module))) for module in sdc_fast.revert(model).modules()] == before

@@ -154,7 +154,7 @@ def test_steps_between_a_forward_and_its_backward_leave_it_alone(how, backend):
 def test_a_captured_graph_sees_new_rates_and_its_backward_does_not(monkeypatch):
     """A graph holds addresses, as the arrays here do. This is the GPU's logic, on CPU tensors."""
     monkeypatch.setattr(state, "_replays_graphs", lambda device: True)
-    monkeypatch.setattr(state, "_is_capturing", lambda weight: True)
+    monkeypatch.setattr(state, "is_capturing", lambda device: True)
     layer = SDConv2d(4, 4, 3, rate=0.5)
     rings = layer._sdc_fast.rings(True, layer.weight)
     saved, at_address = rings.values, rings.values.data.numpy()

@@ -7,7 +7,7 @@ from torch import nn
 
 import sdc_fast
 from sdc_fast import SDConv2d
-from sdc_fast.nn import fastconv
+from sdc_fast.nn import shortcut
 from sdc_fast.nn.state import tuning_class
 from tests import harness
 from tests.nn.models import LAYERS, PLAIN_LAYERS, assert_same, images, on_cpu_backends, oracle, step
@@ -121,8 +121,8 @@ def test_float64_is_scaled_in_float64():
 @pytest.fixture
 def calls(monkeypatch):
     """Record the arguments that layers pass on."""
-    seen, convolve = [], fastconv.convolve
-    monkeypatch.setattr(fastconv, "convolve", lambda *args: seen.append(args) or convolve(*args))
+    seen, lookup = [], shortcut.lookup
+    monkeypatch.setattr(shortcut, "lookup", lambda *args: seen.append(args) or lookup(*args))
     return seen
 
 

@@ -5,9 +5,9 @@ import math
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.cpu import launch
 from sdc_fast.backends.cpu.launch import plan_backward, plan_forward
-from sdc_fast.backends.cpu.rule import costs, pays, variants
+from sdc_fast.backends.cpu.rule import pays, variants
 
-__all__ = ["costs", "pays", "plan_backward", "plan_forward", "refusal", "variants"]
+__all__ = ["pays", "plan_backward", "plan_forward", "refusal", "variants"]
 
 
 def refusal(problem: Problem) -> str | None:

@@ -15,13 +15,21 @@ def has_narrow_products(problem: Problem) -> bool:
     return problem.dtype != torch.float32 and not aten.needs_float32(problem)
 
 
+def _is_small(p: Problem) -> bool:
+    """Say whether torch keeps one small image from oneDNN, for a matrix product of its own. It ignores a third axis."""
+    small = p.batch == p.groups == 1 and p.in_channels * math.prod(p.in_size[:2]) <= 20480
+    return small and min(p.kernel_size[-2:]) <= 3 and not has_narrow_products(p)
+
+
 def kind(problem: Problem) -> str:
     """Name the set of prices for the problem."""
     p = problem
     if p.per == "sample":
         return "masked per-sample"
+    if _is_small(p):
+        return f"masked small{' 3-D' * (p.rank == 3)}"
     layer = "dense" if p.groups == 1 else "depthwise" if p.group_channels == p.group_filters == 1 else "grouped"
-    layout = "channels-last" if p.channels_last else "contiguous"
+    layout = "3-D" if p.rank == 3 else "channels-last" if p.channels_last else "contiguous"
     return f"masked {layer} {layout}{' 16-bit' * has_narrow_products(p)}"
 
 
@@ -38,7 +46,7 @@ def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
         "run": share * w.reads * (w.channel_vectors + w.filter_vectors),
         "input": share * w.inputs * w.channel_vectors,
         "output": share * w.outputs * w.filter_vectors,
-        "row": share * w.outputs / p.out_size[1] * (w.channel_vectors + w.filter_vectors),
+        "row": share * w.outputs / p.out_size[-1] * (w.channel_vectors + w.filter_vectors),
         "element": elements,
         "widening": elements * aten.needs_float32(p),
         "memory": w.uncached_maps,
@@ -47,10 +55,5 @@ def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
         "mask": w.weights * (not p.whole),
         "mask call": not p.whole,
         "group": share * p.groups,
-        # torch has its own kernel for one small image.
-        "oneDNN call": p.batch > 1
-        or p.groups > 1
-        or math.prod(p.input_shape) > aten.SMALL_IMAGE
-        or min(p.kernel_size) > 3,
         "call": 1,
     }

@@ -47,14 +47,10 @@ def table() -> Table:
 def counts(problem: Problem) -> Counts:
     """Count the work of each algorithm that can take the problem, and last that of its kind of `masked`."""
     lanes = LANES[instruction_set()]
-    flat = planar(problem)
-    work = measure(flat, lanes)
-    ours = (
-        volumes.counts(problem, lanes)
-        if problem.rank == 3
-        else dense.counts(flat, work) | depthwise.counts(flat, lanes)
-    )
-    return ours | {onednn.kind(problem): onednn.counts(flat, work, lanes)}
+    p = planar(problem) if problem.rank == 1 else problem
+    work = measure(p, lanes)
+    ours = volumes.counts(p, lanes) if p.rank == 3 else dense.counts(p, work) | depthwise.counts(p, lanes)
+    return ours | {onednn.kind(p): onednn.counts(p, work, lanes)}
 
 
 def estimate(prices: dict[str, list[float]], work: dict[str, float]) -> Times:
@@ -91,20 +87,10 @@ def compare(problem: Problem, needs: Needs) -> tuple[float, float, str]:
     return ours, sum(masked[which] for which in passes) / gain, kind
 
 
-def costs(problem: Problem, needs: Needs) -> tuple[float, float]:
-    """Return our estimate times the lead, and that of `masked` with its overhead."""
+def pays(problem: Problem, needs: Needs) -> bool:
     ours, masked, kind = compare(problem, needs)
     overhead = 0 if problem.whole else table()["overheads"][any(needs)]
-    return ours * table()["leads"][kind][problem.whole], masked + overhead
-
-
-def pays(problem: Problem, needs: Needs) -> bool:
-    if problem.rank == 3:
-        from sdc_fast.backends.cpu import slices
-
-        return slices.pays(problem, planar(problem), needs)
-    ours, masked = costs(problem, needs)
-    return ours < masked
+    return ours * table()["leads"][kind][problem.whole] < masked + overhead
 
 
 def _outruns_prices(problem: Problem, kind: str) -> bool:

@@ -48,7 +48,7 @@ def measure(problem: Problem, lanes: int) -> Work:
     return Work(
         images * math.prod(p.in_size),
         images * math.prod(p.out_size),
-        images * reads(p, 0) * reads(p, 1),
+        images * math.prod(reads(p, axis) for axis in range(p.rank)),
         p.group_channels,
         p.group_filters,
         ceil_div(p.group_channels, lanes),

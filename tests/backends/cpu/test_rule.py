@@ -6,6 +6,7 @@ import torch
 
 from sdc_fast.backends import aten, cpu
 from sdc_fast.backends.base import Pass
+from sdc_fast.backends.cpu import rule
 from tests import harness
 from tests.harness import Case, problem_of
 
@@ -69,4 +70,4 @@ def test_every_algorithm_and_every_kind_of_masked_layer_has_prices():
     rng = random.Random(0)
     for _ in range(60):
         problem = problem_of(harness.acceptable("cpu", harness.random_case(rng), "cpu"))
-        assert min(cpu.costs(problem, STEP)) > 0
+        assert min(rule.compare(problem, STEP)[:2]) > 0

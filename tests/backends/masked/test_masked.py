@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sdc_fast
+from sdc_fast._core import memo
 from sdc_fast._core.call import convolve
 from sdc_fast._core.draw import draw_levels
 from sdc_fast._core.levels import rate_table
@@ -24,17 +25,30 @@ def operations(step):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("groups", [1, 4])
-def test_a_step_adds_only_the_selection_of_live_taps_to_a_bare_mask(layout, groups):
+@pytest.mark.parametrize(
+    ("disabled", "rate", "before", "after"),
+    [
+        ("cpu", 0.5, ["mul", "sub", "threshold_backward"], ["threshold_backward", "mul"]),
+        ("", 0.5, [], []),
+        ("cpu", 0.0, [], []),
+    ],
+    ids=["plain operations", "the extension", "rate 0"],
+)
+def test_a_step_adds_at_most_the_selection_of_live_taps_to_a_bare_mask(
+    disabled, rate, before, after, layout, groups, monkeypatch
+):
     """A bare mask draws, compares, scales, multiplies, and multiplies again in the backward pass."""
+    monkeypatch.setenv("SDC_FAST_DISABLE", disabled)
+    memo.forget()
     x, w = (torch.randn(4, channels, 3, 3).contiguous(memory_format=layout) for channels in (4, 4 // groups))
-    rings, settings = rate_table(0.5, 1, w.dtype, w.device), Settings((1, 1), (1, 1), (1, 1), groups, "masked")
+    rings, settings = rate_table(rate, 1, w.dtype, w.device), Settings((1, 1), (1, 1), (1, 1), groups, "masked")
 
     def step():
         y = convolve(x, w.requires_grad_(), None, draw_levels((4, 1, 1, 1), w.device), rings, settings)
         assert torch.autograd.grad(y, w, x)[0].is_contiguous(memory_format=layout)
 
-    forward = ["rand", "mul", "sub", "threshold_backward", "conv2d"]
-    assert operations(step) == [*forward, "convolution_backward", "threshold_backward", "mul"]
+    assert operations(step) == ["rand", *before, "conv2d", "convolution_backward", *after]
+    memo.forget()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sdc_fast
-from benchmarks.cases.baselines import GroupedConv2d, MaskedConv2d, RingByRingConv2d
+from benchmarks.cases.baselines import MASKING
 
 
 @pytest.mark.parametrize(
@@ -15,11 +15,11 @@ from benchmarks.cases.baselines import GroupedConv2d, MaskedConv2d, RingByRingCo
 )
 @pytest.mark.parametrize(
     ("kind", "per"),
-    [(MaskedConv2d, "filter"), (MaskedConv2d, "connection"), (GroupedConv2d, "sample"), (RingByRingConv2d, "sample")],
+    [("mask", "filter"), ("mask", "connection"), ("grouped", "sample"), ("rings", "sample")],
 )
 def test_baseline_equals_the_reference_on_the_same_draw(kind, per, settings):
     torch.manual_seed(0)
-    layer = kind(4, 12, **settings, dtype=torch.float64, rate=0.6, per=per)
+    layer = MASKING[kind][2](4, 12, **settings, dtype=torch.float64, rate=0.6, per=per)
     x = torch.randn(3, 4, 8, 9, dtype=torch.float64, requires_grad=True)
     shape = {"filter": (12,), "connection": (1, 12, 4 // layer.groups), "sample": (3, 12, 1)}[per]
     rings = (max(layer.kernel_size) + 1) // 2

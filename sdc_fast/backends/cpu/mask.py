@@ -1,0 +1,87 @@
+"""Masks a weight for `masked` in one pass over it, and its gradient in one more.
+
+Plain operations take two passes each way, and four for a 16-bit weight, which they widen and narrow again.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function
+
+from sdc_fast._compat import direct_apply, empty_on_cpu, in_forward_mode, never_compiled
+from sdc_fast._core.gate import Closed, Gate
+from sdc_fast._core.levels import RingTable, rings_of_taps
+from sdc_fast._core.problem import Problem
+from sdc_fast._core.watchers import is_traced
+from sdc_fast.backends import masked
+from sdc_fast.backends.cpu.launch import DTYPES, extension
+
+# torch shares an elementwise operation among its threads from this many elements on.
+_WEIGHTS_FOR_THREADS = 2**15
+
+
+def plan(problem: Problem, weight_dtype: torch.dtype) -> masked.Mask:
+    """Plan for one radius a filter. Under autocast the weight's dtype is not the problem's."""
+    launches = (
+        _bind("weight", problem, weight_dtype, problem.dtype),
+        _bind("weight gradient", problem, problem.dtype, weight_dtype),
+    )
+    plans = (launches, problem, weight_dtype)
+
+    @never_compiled
+    def mask(w: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
+        return _record(w, (plans, levels, rings.snapshot() if rings.volatile else rings))
+
+    return mask
+
+
+def _bind(name: str, problem: Problem, source: torch.dtype, target: torch.dtype) -> masked.Mask:
+    """Levels and tables must have passed their gates."""
+    shape, launch = problem.weight_shape, extension().mask
+    admit, last = Gate(name, shape, source, problem.device), problem._replace(channels_last=True).memory_format
+    ring_of_tap = rings_of_taps(problem.kernel_size, problem.device)
+    fixed = (DTYPES.index(source), DTYPES.index(target), *shape[:2], problem.taps, problem.outer_ring)
+    threads: Callable[[], int] = torch.get_num_threads if math.prod(shape) >= _WEIGHTS_FOR_THREADS else lambda: 1
+
+    def run(tensor: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
+        tensor, channels_last = admit(tensor), False
+        if not tensor.is_contiguous():
+            channels_last = tensor.is_contiguous(memory_format=last)
+            tensor = tensor if channels_last else tensor.contiguous()
+        result = empty_on_cpu(shape, tensor.stride(), target)
+        radii = (levels.data_ptr(), rings.values.data_ptr(), ring_of_tap.data_ptr())
+        launch(threads(), *radii, tensor.data_ptr(), result.data_ptr(), channels_last, *fixed)
+        return result
+
+    return run
+
+
+class _Mask(Function):
+    """Masking is linear and its own adjoint. Plain operations serve where a derivative is itself watched."""
+
+    @staticmethod
+    def forward(ctx: Any, w: Tensor, call: Any) -> Tensor:
+        (launches, _, _), levels, rings = ctx.call = call
+        return launches[0](w, levels, rings)
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        (launches, problem, weight_dtype), levels, rings = ctx.call
+        if not (torch.is_grad_enabled() or in_forward_mode() or is_traced()):
+            try:
+                return launches[1](grads[0], levels, rings), None
+            except Closed:
+                pass
+        return masked.mask_plainly(problem.kernel_size, weight_dtype, grads[0], levels, rings), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        (_, problem, _), levels, rings = ctx.call
+        return masked.mask_plainly(problem.kernel_size, problem.dtype, tangents[0], levels, rings)
+
+
+_record = direct_apply(_Mask)
