@@ -68,15 +68,8 @@ class Grid {
 
   // Cuts more finely, where that is possible, until `tasks` for each region can be dealt evenly to the threads.
   Grid& balance(Index threads, Index tasks = 1) {
-    while (!deals_evenly(count() * tasks, threads)) {
-      if (batch_parts_ < batch_) {
-        ++batch_parts_;
-      } else if (row_parts_ < rows_) {
-        ++row_parts_;
-      } else {
-        break;
-      }
-    }
+    while (count() * tasks % threads && batch_parts_ < batch_) ++batch_parts_;
+    while (!deals_evenly(count() * tasks, threads) && row_parts_ < rows_) ++row_parts_;
     return *this;
   }
 
@@ -86,9 +79,13 @@ class Grid {
 
   // The first region is the largest in every dimension.
   Region operator[](Index i) const {
+    // The larger parts are spread out, so that any two stretches of as many regions are nearly equal.
+    const auto part = [](Index total, Index parts, Index j) {
+      return parts == total ? Span{j, j + 1} : Span{ceil_div(j * total, parts), ceil_div((j + 1) * total, parts)};
+    };
     const Index band = i / col_parts_;
-    return {share(batch_, batch_parts_, band / row_parts_),
-            {share(rows_, row_parts_, band % row_parts_), share(cols_, col_parts_, i % col_parts_)}};
+    return {part(batch_, batch_parts_, band / row_parts_),
+            {part(rows_, row_parts_, band % row_parts_), part(cols_, col_parts_, i % col_parts_)}};
   }
 
  private:

@@ -1,6 +1,7 @@
 // One convolution with its operands, and the handling of radii that all kernels share.
 #pragma once
 
+#include <climits>
 #include <memory>
 #include <string_view>
 
@@ -114,18 +115,24 @@ class Taps {
 class Order {
  public:
   // Slots run at their largest radius in tiles: of `tile` if sorted, and of `unsorted_tile` if not. `work(radius)`
-  // is what one slot then costs, and `price` is what taking it out of order adds.
+  // is what one slot then costs, and `price` is what taking it out of order adds. Each `part` of so many slots is
+  // sorted by itself.
   template <class Work>
-  Order(std::vector<int> radii, Index outer_ring, Index tile, Index unsorted_tile, Work work, double price)
+  Order(std::vector<int> radii, Index outer_ring, Index tile, Index unsorted_tile, Work work, double price,
+        Index part = INT_MAX)
       : radii_(std::move(radii)) {
     const Index count = radii_.size();
     std::vector<int> next(outer_ring + 3), order(count), sorted(count);
-    for (int radius : radii_) ++next[outer_ring - radius + 1];
-    std::partial_sum(next.begin(), next.end(), next.begin());
-    for (int i = 0; i < count; ++i) {
-      const int slot = next[outer_ring - radii_[i]]++;
-      order[slot] = i;
-      sorted[slot] = radii_[i];
+    for (Index first = 0; first < count; first += part) {
+      const Index end = std::min(first + part, count);
+      std::fill(next.begin(), next.end(), 0), next[0] = first;
+      for (Index i = first; i < end; ++i) ++next[outer_ring - radii_[i] + 1];
+      std::partial_sum(next.begin(), next.end(), next.begin());
+      for (Index i = first; i < end; ++i) {
+        const int slot = next[outer_ring - radii_[i]]++;
+        order[slot] = i;
+        sorted[slot] = radii_[i];
+      }
     }
     double saved = 0;
     for (Index slot = 0; slot < count; slot += unsorted_tile) {

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <deque>
 #include <initializer_list>
+#include <memory>
 #include <new>
 
 #include "simd.h"
@@ -103,31 +104,71 @@ inline bool take_overflow() {
   return overflowed;
 }
 
-// Runs `task(0)` to `task(count - 1)` on torch's OpenMP threads. Tasks write to disjoint memory, so the results do
-// not depend on which thread takes which. One thread never enters OpenMP, which would hang in a forked process.
-// An overflow in any task counts as the caller's.
-template <class F>
-void parallel_for(Index threads, Index count, F task) {
-  if (threads == 1 || count <= 1) {
-    for (Index i = 0; i < count; ++i) task(i);
-    return;
+// The tasks that one thread takes. Task i belongs to thread i % threads, which therefore meets the same data in every
+// call and finds it in its own caches. A thread that has finished its own tasks helps with the others'.
+class Tasks {
+ public:
+  // How many of a thread's tasks have been taken.
+  struct alignas(kLineFloats * sizeof(float)) Counter {
+    std::atomic<Index> taken{0};
+  };
+
+  // `owners` is how many threads' tasks to look at, from `thread` on.
+  Tasks(Counter* counters, Index threads, Index count, Index thread, Index owners)
+      : counters_(counters), threads_(threads), count_(count), owner_(thread), owners_(owners) {
+    next();
   }
+
+  bool done() const { return owners_ == 0; }
+  Index current() const { return current_; }
+
+  void next() {
+    for (; owners_ > 0; --owners_, owner_ = (owner_ + 1) % threads_) {
+      current_ = owner_ + threads_ * counters_[owner_].taken.fetch_add(1, std::memory_order_relaxed);
+      if (current_ < count_) return;
+    }
+  }
+
+ private:
+  Counter* const counters_;
+  const Index threads_, count_;
+  Index owner_, owners_, current_ = 0;
+};
+
+// Runs `worker(tasks)` on those of torch's OpenMP threads that get any of `count` tasks. Tasks write to disjoint
+// memory, so the results do not depend on which thread takes which. One thread never enters OpenMP, which would hang in
+// a forked process. An overflow in any task counts as the caller's.
+template <class F>
+void parallel_workers(Index threads, Index count, F worker) {
+  const auto work = [&worker](Tasks tasks) __attribute__((noinline)) {
+    if (!tasks.done()) worker(tasks);
+  };
+  if (threads == 1 || count <= 1) {
+    Tasks::Counter counter;
+    return work(Tasks(&counter, 1, count, 0, 1));
+  }
+  const std::unique_ptr<Tasks::Counter[]> counters(new Tasks::Counter[threads]);
   std::atomic<bool> failed{false}, overflowed{take_overflow()};
-#pragma omp parallel num_threads(threads)
-  {
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (Index thread = 0; thread < threads; ++thread) {
     take_overflow();
-#pragma omp for schedule(dynamic) nowait
-    for (Index i = 0; i < count; ++i) {
-      try {
-        if (!failed) task(i);
-      } catch (const std::bad_alloc&) {
-        failed = true;
-      }
+    try {
+      work(Tasks(counters.get(), threads, count, thread, count > threads ? threads : 1));
+    } catch (const std::bad_alloc&) {
+      failed = true;
     }
     if (take_overflow()) overflowed = true;
   }
   if (failed) throw std::bad_alloc();
   if (overflowed) std::feraiseexcept(FE_OVERFLOW);
+}
+
+// Runs `task(0)` to `task(count - 1)` in that way.
+template <class F>
+void parallel_for(Index threads, Index count, F task) {
+  parallel_workers(threads, count, [&task](Tasks& tasks) {
+    for (; !tasks.done(); tasks.next()) task(tasks.current());
+  });
 }
 
 }  // namespace sdc

@@ -74,6 +74,14 @@ SDC_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Hides from the compiler where an address or an offset came from. Otherwise it works out each of an unrolled loop's
+// dozens of addresses ahead of the loop, and keeps them on the stack.
+template <class T>
+SDC_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 SDC_INLINE Vec splat(float value) { return value - Vec{}; }
 
 SDC_INLINE IntVec lane_numbers() {

@@ -1,5 +1,4 @@
-// What the direct and the Winograd kernels share: sorted filters, weights packed into panels, and the division of a
-// pass into tasks.
+// What the direct and the Winograd kernels share: sorted filters, and weights packed into panels.
 #pragma once
 
 #include "../core/problem.h"
@@ -11,9 +10,11 @@ namespace sdc {
 // across the panels; the input gradient is `transposed` and sums over them. A weight gradient is laid out as either.
 class Dense {
  public:
-  // `work(radius)` is the multiplications for one pixel of one connection.
+  // `work(radius)` is the multiplications for one pixel of one connection. A kernel that `picks` the live filters
+  // wherever they lie has them sorted only if that is free. If tasks divide the panels into `parts`, each part is
+  // sorted by itself: they then have equal work, and write to different cache lines.
   template <class Work>
-  Dense(const Problem& problem, bool transposed, Work work)
+  Dense(const Problem& problem, bool transposed, bool picks, Index parts, Work work)
       : p(problem),
         transposed(transposed),
         source(transposed ? p.y : p.x),
@@ -22,13 +23,14 @@ class Dense {
         width(transposed ? p.group_channels : p.group_filters),
         taps(p) {
     // Sorting channels-last maps takes a copy and shuffles, in which time this many multiplications are done.
-    const double price = p.y.interleaved() ? 2.0 * kLanes / p.group_channels : 0;
-    for (int radius = -1; radius <= p.outer_ring(); ++radius) work_.push_back(work(radius));
+    const double price = !p.y.interleaved() ? 0 : picks ? HUGE_VAL : 2.0 * kLanes / p.group_channels;
+    const Index part = transposed ? depth : ceil_div(panels(), parts) * kPanel;
     orders_.reserve(p.groups);
     for (Index group = 0; group < p.groups; ++group) {
       std::vector<int> radii(p.group_filters);
       for (Index i = 0; i < p.group_filters; ++i) radii[i] = p.widest(group * p.group_filters + i);
-      orders_.emplace_back(std::move(radii), p.outer_ring(), transposed ? 1 : kLanes, p.group_filters, work, price);
+      orders_.emplace_back(std::move(radii), p.outer_ring(), transposed ? 1 : kLanes, transposed ? depth : kPanel, work,
+                           price, part);
     }
   }
 
@@ -45,27 +47,13 @@ class Dense {
   Channels results(Index group) const { return transposed ? channels(group) : filters(group); }
   Index panels() const { return ceil_div(width, kPanel); }
 
-  // Part `i` of the panels, cut into parts of equal work: sorting leaves little in the last ones. It may be empty.
-  Span share_panels(Index group, Index parts, Index i) const {
-    if (transposed || parts == 1) return share(panels(), parts, i);
-    const auto work = [&](Index panel) {
-      return 0.1 + work_[order(group).widest({panel * kPanel, (panel + 1) * kPanel}) + 1];
-    };
-    double total = 0, before = 0;
-    for (Index panel = 0; panel < panels(); ++panel) total += work(panel);
-    Span part{0, 0};
-    for (Index panel = 0; panel < panels(); before += work(panel++)) {
-      const Index owner = (before + work(panel) / 2) / total * parts;
-      part.begin += owner < i;
-      part.end += owner <= i;
-    }
-    return part;
-  }
-
   // How much of the sum, and how many columns of a panel, a ring's taps need.
   Index live_depth(Index group, Index ring) const { return transposed ? order(group).live(ring) : depth; }
   Index live_columns(Index group, Index panel, Index ring) const {
-    return std::clamp<Index>((transposed ? width : order(group).live(ring)) - panel * kPanel, 0, kPanel);
+    const Span slots = panel_columns(panel);
+    Index end = slots.end;
+    while (!transposed && end > slots.begin && order(group).radius(end - 1) < ring) --end;
+    return end - slots.begin;
   }
 
   // Packs these steps of a panel's sum as [tap][step][kPanel], scaled and with dead taps zeroed.
@@ -158,117 +146,6 @@ class Dense {
   }
 
   std::vector<Order> orders_;
-  std::vector<double> work_;  // By radius, from -1.
 };
-
-// All the panels of all the groups, packed by `pack(group, panel, to)` for every task to read, or none of them.
-class SharedPanels {
- public:
-  template <class Pack>
-  SharedPanels(const Dense& d, bool wanted, Index panel_floats, Pack pack)
-      : panels_(d.panels()), floats_(wanted ? panel_floats : 0), data_({d.p.groups, panels_, floats_}) {
-    parallel_for(d.p.threads, wanted ? d.p.groups * panels_ : 0,
-                 [&](Index i) { pack(i / panels_, i % panels_, data_ + i * floats_); });
-  }
-
-  explicit operator bool() const { return floats_ > 0; }
-  const float* operator()(Index group, Index panel) const { return data_ + (group * panels_ + panel) * floats_; }
-
- private:
-  const Index panels_, floats_;
-  const Scratch data_;
-};
-
-// Runs `task(group, region, next, panels)` over a forward pass or an input gradient. `pack_cost` is what it costs a
-// task to pack one connection, counted in copies of one channel of one position. It is 0 if the weights are shared:
-// then a task takes all the panels. Otherwise there are few regions, and tasks divide the panels. `next` is the region
-// that the same thread takes after this one, and has no images if that is not known.
-template <class Task>
-void for_each_task(const Dense& d, Grid grid, double pack_cost, Task task) {
-  constexpr Index kRangesPerThread = 4;  // Enough to even out a thread that is held up.
-  const Index threads = d.p.threads, groups = d.p.groups;
-  // Each part of the panels copies the source again, and each region packs the weights again: make the two equal.
-  const double ideal = std::sqrt(pack_cost * threads * d.width / (groups * grid.positions()));
-  const Index most = threads / std::gcd(threads, grid.count() * groups);
-  Index parts = 1;
-  while (parts < std::min(most, d.panels()) && (parts < ideal || most % parts)) ++parts;
-  grid.balance(threads, groups * parts);
-  const Index ranges = std::min(grid.count(), kRangesPerThread * threads);
-  parallel_for(threads, ranges * groups * parts, [&](Index i) {
-    const Index group = i / parts % groups;
-    // Threads take ranges that lie far apart, since neighbouring sheets of a dilated layer share cache lines.
-    const Index turn = i / parts / groups,
-                range = ranges % threads ? turn : turn % threads * (ranges / threads) + turn / threads;
-    const Span part = d.share_panels(group, parts, i % parts), regions = share(grid.count(), ranges, range);
-    for (Index r = regions.begin; r < regions.end && !part.empty(); ++r) {
-      task(group, grid[r], r + 1 < regions.end ? grid[r + 1] : Region{}, part);
-    }
-  });
-}
-
-// A block of the weight gradient, held as [panel][tap][step][kPanel].
-struct GradientBlock {
-  Index group;
-  Span steps, panels;
-
-  Span slots() const { return {panels.begin * kPanel, panels.end * kPanel}; }
-  Index tap_stride() const { return spread(steps.size() * kPanel); }
-};
-
-// Runs `task(block, regions, sums)` over a weight gradient: blocks of at most `side` channels by `side` filters,
-// each summed over one or more ranges of the regions. The task overwrites `sums`, as far as taps are live. With
-// `all_steps`, and a side that allows it, only the panels are divided.
-template <class Task>
-void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, bool all_steps, Task task) {
-  const Problem& p = d.p;
-  const Index step_blocks = ceil_div(d.depth, kPanel), side_panels = std::max<Index>(side / kPanel, 1);
-  Index step_parts = ceil_div(step_blocks, side_panels), panel_parts = ceil_div(d.panels(), side_panels);
-  Index splits = ceil_div(grid.count(), kRegionsPerSum);
-  // More ranges cost less than smaller blocks do.
-  const auto blocks = [&] { return p.groups * step_parts * panel_parts; };
-  // Sorting makes parts of the filters unequal, so they balance the threads only if there are many tasks.
-  const Index& filter_parts = d.transposed ? step_parts : panel_parts;
-  const auto equal_tasks = [&] { return blocks() * splits / (blocks() * splits < 4 * p.threads ? filter_parts : 1); };
-  while (!deals_evenly(equal_tasks(), p.threads)) {
-    if (2 * (splits + 1) <= grid.count()) {
-      ++splits;
-    } else if (d.transposed && panel_parts < d.panels()) {
-      ++panel_parts;
-    } else if (step_parts < step_blocks && !all_steps) {
-      ++step_parts;
-    } else if (panel_parts < d.panels()) {
-      ++panel_parts;
-    } else {
-      splits = grid.count();
-      break;
-    }
-  }
-  const auto block_at = [&](Index i) {
-    const Span lanes = share(step_blocks, step_parts, i % step_parts);
-    return GradientBlock{i / step_parts / panel_parts,
-                         {lanes.begin * kPanel, std::min(lanes.end * kPanel, d.depth)},
-                         share(d.panels(), panel_parts, i / step_parts % panel_parts)};
-  };
-  const Index floats = checked_size({block_at(0).panels.size(), p.taps(), block_at(0).tap_stride()});
-  const auto finish = [&](const GradientBlock& block, Index panel, float* sums) {
-    const Index panel_floats = p.taps() * block.tap_stride();
-    sums += (panel - block.panels.begin) * panel_floats;
-    sum_parts(sums, panel_floats, splits, floats);
-    d.store_panel(block.group, panel, block.steps, sums, block.tap_stride());
-  };
-  const Scratch shared({splits > 1, blocks(), splits, floats});
-  parallel_for(p.threads, blocks() * splits, [&](Index i) {
-    const GradientBlock block = block_at(i / splits);
-    const Scratch own({splits == 1, floats});
-    task(block, share(grid.count(), splits, i % splits), splits == 1 ? +own : shared + i * floats);
-    for (Index panel = block.panels.begin; splits == 1 && panel < block.panels.end; ++panel) finish(block, panel, own);
-  });
-  const Index most_panels = block_at(0).panels.size();
-  parallel_for(p.threads, splits > 1 ? blocks() * most_panels : 0, [&](Index i) {
-    const GradientBlock block = block_at(i / most_panels);
-    const Index panel = block.panels.begin + i % most_panels;
-    if (panel < block.panels.end) finish(block, panel, shared + i / most_panels * splits * floats);
-  });
-}
 
 }  // namespace sdc

@@ -8,7 +8,7 @@
 // filters that end there are dropped.
 #pragma once
 
-#include "dense.h"
+#include "tasks.h"
 
 namespace sdc::direct {
 
@@ -18,8 +18,8 @@ constexpr Index kMostPixels = 1024;        // Bounds the result buffer of narrow
 constexpr Index kGradientPixels = 128;     // So many of both operands stay in the L1 cache.
 constexpr Index kGradientSide = 256;       // Repays copying both operands for each block of the weight gradient.
 
-inline Dense plan(const Problem& p, bool transposed) {
-  return Dense(p, transposed, [&](int radius) { return static_cast<double>(p.live_taps(radius)); });
+inline Dense plan(const Problem& p, bool transposed, Index parts) {
+  return Dense(p, transposed, false, parts, [&](int radius) { return static_cast<double>(p.live_taps(radius)); });
 }
 
 // Up to kTileRows pixels of one phase, anywhere in the region.
@@ -42,9 +42,10 @@ __attribute__((noinline)) void multiply_pixels(const Pixels& pixels, const TapRu
   SDC_UNROLL for (int row = 0; row < Rows; ++row) rows[row] = source + pixels.source[row];
   for (const TapRun* tap = begin; tap < end; ++tap) {
     if (!pixels.taps.rows.has(tap->row) || !pixels.taps.cols.has(tap->col)) continue;
-    const Index first = tap->run.a;
-    tile.add([&](int row, Index step) SDC_LAMBDA { return rows[row][first + step]; }, panel + tap->run.b,
-             tap->run.depth);
+    const float* b = panel + tap->run.b;
+    SDC_UNROLL_TWICE for (Index step = tap->run.a, last = step + tap->run.depth; step < last; ++step, b += kPanel) {
+      tile.add_step([&](int row) SDC_LAMBDA { return rows[row][step]; }, b);
+    }
   }
   tile.write([&](int row) SDC_LAMBDA { return result + pixels.result[row]; }, true);
 }
@@ -233,14 +234,16 @@ inline Span rings_of_round(const Problem& p, Index round) {
 
 // The forward pass, or the input gradient if `transposed`.
 inline void convolve(const Problem& p, bool transposed) {
-  const Dense d = plan(p, transposed);
-  const Index tap_stride = spread(d.depth * kPanel), pixel = spread(d.depth);
+  const Index pixel = spread(transposed ? p.group_filters : p.group_channels);
   const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
   const double density = transposed ? 1 / strides : strides;  // Source pixels for each result pixel.
   // The input gradient keeps a copy of the source for each round.
   const Index copies = transposed ? rounds(p) : 1;
-  const Grid grid = cut_regions(p, d.result, kSourceFloats / (pixel * density * copies),
+  const Grid grid = cut_regions(p, transposed ? p.dx : p.y, kSourceFloats / (pixel * density * copies),
                                 kLeastPixels * (transposed ? std::min(strides, 4.0) : 1), kMostPixels);
+  const Division division(p, transposed, grid, grid.count() > p.threads ? 0 : p.taps());
+  const Dense d = plan(p, transposed, division.parts);
+  const Index tap_stride = spread(d.depth * kPanel);
   const auto pack = [&](Index group, Index panel, float* to) {
     if (d.live_columns(group, panel, 0) == 0) return;
     // In pieces, so that selecting finds them in the L1 cache.
@@ -250,13 +253,14 @@ inline void convolve(const Problem& p, bool transposed) {
     }
   };
   const Index panel_floats = checked_size({p.taps(), tap_stride});
-  const SharedPanels shared(d, grid.count() > p.threads, panel_floats, pack);
-  for_each_task(d, grid, shared ? 0 : p.taps(), [&](Index group, const Region& region, const Region&, Span panels) {
+  for_each_task(d, division, panel_floats, pack, [&](const PanelTask& task, const PanelTask&, const Panels& shared) {
+    const Index group = task.group;
+    const Region& region = task.region;
     const Phases phases(p.down, p.across, region.rect, transposed);
     const Index images = region.images.size();
     const Channels sources = d.sources(group).part({0, d.live_depth(group, 0)});
     const Index last = d.result.accumulate && !transposed ? d.order(group).live(0) : d.width;
-    panels = panels & Span{0, ceil_div(last, kPanel)};
+    const Span panels = task.panels & Span{0, ceil_div(last, kPanel)};
     if (panels.empty() || (d.result.accumulate && sources.count == 0)) return;
     // Channels-last results are written once all the channels of a pixel are there.
     const Index held = !d.result.interleaved()  ? 1
@@ -311,7 +315,7 @@ inline void convolve(const Problem& p, bool transposed) {
 
 // For each tap, channels are the rows of the product, sorted filters its columns, and pixels are summed over.
 inline void weight_gradient(const Problem& p) {
-  const Dense d = plan(p, false);
+  const Dense d = plan(p, false, 1);
   const Grid grid = cut_regions(p, p.y, kGradientPixels, kGradientPixels, kGradientPixels);
   for_each_gradient_block(d, grid, kGradientSide, false, [&](const GradientBlock& block, Span regions, float* sums) {
     const Index tap_stride = block.tap_stride(), pixel = spread(block.steps.size());
@@ -360,10 +364,11 @@ inline void weight_gradient(const Problem& p) {
         }
         for (Index i = 0; i < block.panels.size(); ++i) {
           const Index columns = d.live_columns(block.group, block.panels.begin + i, d.taps.ring(tap));
-          if (columns == 0) break;
-          multiply<true>({x.data, step, dy_data + i * panel_floats, sums + (i * p.taps() + tap) * tap_stride,
-                          runs.data(), static_cast<Index>(runs.size()), true},
-                         channels.count, columns);
+          if (columns == 0) continue;
+          multiply<Form::kTransposed>(
+              {x.data, step, dy_data + i * panel_floats, sums + (i * p.taps() + tap) * tap_stride, runs.data(),
+               static_cast<Index>(runs.size()), true},
+              channels.count, columns);
         }
       };
       x.load(p.x, region.images, channels);

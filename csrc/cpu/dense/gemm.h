@@ -22,16 +22,14 @@ template <int Rows, int Vectors>
 struct Tile {
   Vec sums[Rows][Vectors] = {};
 
-  // `a(row, step)` is the number to broadcast.
+  // `a(row)` is the number to broadcast.
   template <class A>
-  SDC_INLINE void add(A a, const float* b, Index depth) {
-    SDC_UNROLL_TWICE for (Index step = 0; step < depth; ++step, b += kPanel) {
-      Vec columns[Vectors];
-      SDC_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(b + v * kLanes);
-      SDC_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Vec factor = splat(a(row, step));
-        SDC_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * columns[v];
-      }
+  SDC_INLINE void add_step(A a, const float* b) {
+    Vec columns[Vectors];
+    SDC_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(b + v * kLanes);
+    SDC_UNROLL for (int row = 0; row < Rows; ++row) {
+      const Vec factor = splat(a(row));
+      SDC_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * columns[v];
     }
   }
 
@@ -61,7 +59,14 @@ SDC_INLINE void with_tile_shape(Index rows, Index columns, F f) {
   });
 }
 
-// c (+)= a b, for panels b and c. The rows of a are `stride` apart, or its steps are if `Transposed`.
+// How a product reads its first operand.
+enum class Form {
+  kPlain,       // Its rows are `stride` apart.
+  kPicked,      // The same, but a run's steps are `picks[0]`, `picks[1]`, ...
+  kTransposed,  // Its steps are `stride` apart. Given `picks`, those are the rows, here and in the result.
+};
+
+// c (+)= a b, for panels b and c.
 struct Product {
   const float* a;
   Index stride;
@@ -71,31 +76,54 @@ struct Product {
   Index run_count;
   bool accumulate;
   Lookahead* ahead = nullptr;
+  const int* picks = nullptr;
 };
 
-template <bool Transposed, int Rows, int Vectors>
+template <Form form, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_tiles(const Product& product, Span rows) {
   const Product p = product;
   for (Index first = rows.begin; first < rows.end; first += Rows) {
-    if (p.ahead) p.ahead->step();
+    Lookahead::Lines ahead = p.ahead ? p.ahead->take(p.runs->depth / 2) : Lookahead::Lines::one(p.b);
+    Index places[Rows];
+    SDC_UNROLL for (int row = 0; row < Rows; ++row) {
+      places[row] = form == Form::kTransposed && p.picks ? p.picks[first + row] : first + row;
+    }
+    if (p.accumulate) {  // The sums may have to come from beyond the L2 cache.
+      SDC_UNROLL for (int row = 0; row < Rows; ++row) {
+        SDC_UNROLL for (int i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(p.c + places[row] * kPanel + i);
+      }
+    }
     Tile<Rows, Vectors> tile;
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
-      const float* a = p.a + run->a + (Transposed ? first : first * p.stride);
-      tile.add([&](int row, Index step)
-                   SDC_LAMBDA { return Transposed ? a[step * p.stride + row] : a[row * p.stride + step]; },
-               p.b + run->b, run->depth);
+      const float *a = p.a + run->a + (form == Form::kTransposed ? 0 : first * p.stride), *b = p.b + run->b;
+      const int* pick = p.picks;
+      const auto add_step = [&]() SDC_LAMBDA {
+        if constexpr (form == Form::kPicked) {
+          const Index step = *pick++;
+          const float* at = opaque(a + step);
+          tile.add_step([&](int row) SDC_LAMBDA { return at[row * p.stride]; }, b + step * kPanel);
+        } else {
+          tile.add_step([&](int row) SDC_LAMBDA { return a[form == Form::kPlain ? row * p.stride : places[row]]; }, b);
+          a += form == Form::kPlain ? 1 : p.stride, b += kPanel;
+          if (form == Form::kTransposed) a = opaque(a);
+        }
+      };
+      if (run->depth % 2) add_step();
+      SDC_ROLLED for (Index pairs = run->depth / 2; pairs > 0; --pairs) ahead.fetch_next(), add_step(), add_step();
     }
-    tile.write([&](int row) SDC_LAMBDA { return p.c + (first + row) * kPanel; }, p.accumulate);
+    tile.write([&](int row) SDC_LAMBDA { return p.c + places[row] * kPanel; }, p.accumulate);
   }
 }
 
 // Tiles differ by at most one row, since a short last tile would wait on its own sums.
-template <bool Transposed>
+template <Form form>
 void multiply(const Product& product, Index rows, Index columns) {
-  const Index tiles = ceil_div(rows, kTileRows), height = ceil_div(rows, tiles);
+  const Index tiles = ceil_div(rows, kTileRows);
+  Index height = kTileRows;
+  while ((height - 1) * tiles >= rows) --height;
   const Index tall = (rows - tiles * (height - 1)) * height;
   const auto run = [&](Index tile_rows, Span span) {
-    with_tile_shape(tile_rows, columns, [&](auto r, auto v) { multiply_tiles<Transposed, r(), v()>(product, span); });
+    with_tile_shape(tile_rows, columns, [&](auto r, auto v) { multiply_tiles<form, r(), v()>(product, span); });
   };
   run(height, {0, tall});
   if (tall < rows) run(height - 1, {tall, rows});

@@ -1,5 +1,6 @@
-// Fetches into the L2 cache, a few lines at a time between the tiles of a product, what the next copy or transform will
-// touch. Those do too little arithmetic to hide the wait for memory, and the products have plenty.
+// Fetches, a line at a time between the steps of a product, what the next copy or transform will touch. Those do too
+// little arithmetic to hide the wait for memory, and the products have plenty. A burst of fetches would hold up the
+// product's own loads.
 #pragma once
 
 #include "../core/pack.h"
@@ -27,42 +28,69 @@ class Lookahead {
     }
   }
 
-  // Spreads what has been added over about this many steps.
-  void pace(Index steps) { each_ = ceil_div(lines_, std::max<Index>(steps, 1)); }
-
-  SDC_INLINE void step() {
-    for (Index wanted = each_; wanted > 0 && next_ < runs_.size();) {
-      Runs& run = runs_[next_];
-      const Index lines = std::min(wanted, run.lines - done_);
-      const char* at = run.first + done_ * kLineBytes;
-      for (Index i = 0; i < lines; ++i) __builtin_prefetch(at + i * kLineBytes, 0, 2);
-      wanted -= lines, done_ += lines;
-      if (done_ < run.lines) return;
-      done_ = 0, run.first += run.stride;
-      next_ += --run.count == 0;
-    }
+  // Adds `count` runs of `length` elements, `stride` apart.
+  void add(const View& view, Index offset, Index length, Index count, Index stride) {
+    const Index lines = ceil_div(length * view.element_bytes(), kLineBytes), apart = stride * view.element_bytes();
+    const Index first = reinterpret_cast<Index>(view.at(offset));
+    const bool across = lines <= kShortRun && lines < count;
+    runs_.push_back(across ? Runs{first, count, apart, lines, kLineBytes}
+                           : Runs{first, lines, kLineBytes, count, apart});
+    lines_ += lines * count;
   }
 
-  void clear() { runs_.clear(), next_ = done_ = lines_ = each_ = 0; }
+  // Spreads what has been added over about this many calls of `take`.
+  void pace(Index calls) { each_ = ceil_div(lines_, std::max<Index>(calls, 1)), end_ = runs_.size(); }
+
+  // Evenly spaced addresses. The last one repeats, which costs nothing.
+  struct Lines {
+    Index next, last, step;
+
+    static Lines one(const void* at) { return {reinterpret_cast<Index>(at), reinterpret_cast<Index>(at), 0}; }
+
+    SDC_INLINE void fetch_next() {
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 3);
+      next = std::min(next + step, last);
+    }
+  };
+
+  // The lines that are due, for a caller that can fetch `most`. Any more are fetched at once.
+  SDC_INLINE Lines take(Index most) {
+    if (next_ == end_) return Lines::one(this);
+    if ((due_ += each_) > most + each_) catch_up(most);
+    return next_ == end_ ? Lines::one(this) : advance(std::min(due_, most));
+  }
+
+  void clear() { runs_.clear(), next_ = end_ = done_ = lines_ = each_ = due_ = 0; }
 
  private:
   static constexpr Index kLineBytes = kLineFloats * sizeof(float);
   static constexpr Index kMostLines = 8 << 10;  // More would only evict the first.
+  static constexpr Index kShortRun = 4;         // Runs of so few lines are walked across: one line of each in turn.
 
   struct Runs {
-    const char* first;
-    Index lines, count, stride;
+    Index first, lines, step, count, stride;
   };
 
-  void add(const View& view, Index offset, Index length, Index count, Index stride) {
-    const Index lines = ceil_div(length * view.element_bytes(), kLineBytes);
-    runs_.push_back({view.at(offset), lines, count, stride * view.element_bytes()});
-    lines_ += lines * count;
+  // Takes at most so many lines, all of one run.
+  SDC_INLINE Lines advance(Index most) {
+    Runs& run = runs_[next_];
+    const Index count = std::min(most, run.lines - done_), first = run.first + done_ * run.step;
+    const Lines lines{first, first + (count - 1) * run.step, run.step};
+    due_ -= count, done_ += count;
+    if (done_ == run.lines) done_ = 0, run.first += run.stride, next_ += --run.count == 0;
+    return lines;
+  }
+
+  __attribute__((noinline)) void catch_up(Index most) {
+    while (due_ > most && next_ < end_) {
+      const Index before = due_;
+      Lines lines = advance(due_ - most);
+      for (Index i = due_; i < before; ++i) lines.fetch_next();
+    }
   }
 
   std::vector<Runs> runs_;
-  std::size_t next_ = 0;
-  Index done_ = 0, lines_ = 0, each_ = 0;
+  Index next_ = 0, end_ = 0, done_ = 0, lines_ = 0, each_ = 0, due_ = 0;
 };
 
 }  // namespace sdc

@@ -122,6 +122,9 @@ struct Transformed {
   Transformed shifted(Index floats) const { return {data + floats, point, row}; }
 };
 
+// The most channels that one call of a transform takes.
+constexpr Index kMostLanes = 256;
+
 // The transforms for one shape of tile. Maps count as zero outside their rectangle, and are written only inside it.
 class Transforms {
  public:
@@ -130,7 +133,7 @@ class Transforms {
 
   const TileShape down, across;
 
-  // Each of these takes `blocks` blocks of channels of one image's tiles.
+  // Each of these takes `blocks` adjacent blocks of channels of one image's tiles: for `gather`, a panel at most.
   virtual void interpolate(const TileRows&, Index image, Index blocks, const Maps& from, Transformed to) const = 0;
   virtual void evaluate(const TileRows&, Index image, Index blocks, const Maps& from, Transformed to) const = 0;
   virtual void gather(const TileRows&, Index image, Index blocks, Transformed from, const float* bias,
@@ -141,6 +144,53 @@ class Transforms {
                                 Index point_stride) const = 0;
   virtual void gather_kernels(Index steps, Index blocks, const float* from, Index point_stride, float* to,
                               Index tap_stride) const = 0;
+};
+
+// The offsets of a grid, line after line, at one addition each.
+class Walk {
+ public:
+  SDC_INLINE Walk(Index first, Index between_lines, Index within_line)
+      : line_(first - between_lines), between_(between_lines), within_(within_line) {}
+
+  // `place` is 0 at the start of a line.
+  SDC_INLINE Index next(int place) { return at_ = place ? opaque(at_ + within_) : (line_ = opaque(line_ + between_)); }
+
+ private:
+  Index line_, at_ = 0;
+  const Index between_, within_;
+};
+
+// The address of each pixel of a tile. All those outside the maps get the address `outside`, so that tiles at the
+// border need no code of their own.
+template <int Rows, int Cols>
+class Pixels {
+ public:
+  SDC_INLINE Pixels(const Maps& maps, const float* outside) : maps_(maps), outside_(reinterpret_cast<Index>(outside)) {}
+
+  SDC_INLINE void move_to(Index y, Index x) {
+    constexpr Index kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, kBytes = sizeof(float);
+    const Index corner = reinterpret_cast<Index>(maps_.data) + maps_.offset(y, x) * kBytes - outside_;
+    const Rect rect = maps_.rect;
+    SDC_UNROLL for (int col = 0; col < Cols; col += kWidth) {
+      const Addresses cols = load<Addresses>(kNumbers + col), offsets = cols * (maps_.pixel * kBytes) + corner;
+      const Addresses inside = (cols >= rect.cols.begin - x) & (cols < rect.cols.end - x);
+      SDC_UNROLL for (int row = 0; row < Rows; ++row) {
+        const Addresses kept = inside & -Index{rect.rows.begin - y <= row && row < rect.rows.end - y};
+        store(&table_[row][col], ((offsets + row * maps_.row * kBytes) & kept) + outside_);
+      }
+    }
+    asm volatile("" : "+m"(table_));  // Loading an address costs less than taking it out of a vector.
+  }
+
+  SDC_INLINE float* at(int row, int col) const { return reinterpret_cast<float*>(table_[row][col]); }
+
+ private:
+  static constexpr int kWidth = kLanes / 2;
+  using Addresses = Simd<Index, kWidth>;
+
+  const Maps maps_;
+  const Index outside_;
+  alignas(sizeof(Vec)) Index table_[Rows][round_up(Cols, kWidth)];
 };
 
 // With a `Line` for each axis.
@@ -160,23 +210,18 @@ class TransformsOf : public Transforms {
 
   void gather(const TileRows& tiles, Index image, Index blocks, Transformed from, const float* bias,
               const Maps& maps) const override {
-    const Maps to = maps;  // A local copy cannot alias the stores.
+    alignas(sizeof(Vec)) float unused[kPanel];
+    Pixels<MH, MW> pixels(maps, unused);
     tiles.for_each_tile(image, [&](const int (&rows)[3][3], Index y, Index x) SDC_LAMBDA {
       const Places places(rows, from);
-      with_inside<MH, MW>(to.rect, y, x, [&](auto inside) SDC_LAMBDA {
-        float* corner = to.at(y, x);
-        for (Index lane = 0; lane < blocks * kLanes; lane += kLanes, corner += to.block) {
-          const Vec offset = load(bias + lane);
-          transform<typename Down::GatherResults, typename Across::GatherResults>(
-              [&](int row, int col) SDC_LAMBDA {
-                __builtin_prefetch(places.at(row, col) + lane + kPanel);  // The next tile's.
-                return load(places.at(row, col) + lane);
-              },
-              [&](int row, int col, Vec v) SDC_LAMBDA {
-                if (inside(row, col)) store(corner + row * to.row + col * to.pixel, v + offset);
-              });
-        }
-      });
+      pixels.move_to(y, x);
+      for (Index lane = 0; lane < blocks * kLanes; lane += kLanes) {
+        const Vec offset = load(bias + lane);
+        Walk walk(lane, NW * from.point, from.point);
+        transform<typename Down::GatherResults, typename Across::GatherResults>(
+            [&](int row, int col) SDC_LAMBDA { return load(places.first(row, col) + walk.next(col)); },
+            [&](int row, int col, Vec v) SDC_LAMBDA { store(pixels.at(row, col) + lane, v + offset); });
+      }
     });
   }
 
@@ -195,45 +240,31 @@ class TransformsOf : public Transforms {
  private:
   static constexpr int MH = Down::kResults, NH = Down::kPoints, MW = Across::kResults, NW = Across::kPoints;
 
-  // Where each point of one tile lies.
+  // Where the first point of one tile would lie, for each kind of point.
   struct Places {
-    float* first[3][3];
-    Index stride;
+    float* of_kind[3][3];
 
-    SDC_INLINE Places(const int (&rows)[3][3], const Transformed& t) : stride(t.point) {
-      SDC_UNROLL for (int i = 0; i < 9; ++i) first[i / 3][i % 3] = t.data + rows[i / 3][i % 3] * t.row;
+    SDC_INLINE Places(const int (&rows)[3][3], const Transformed& t) {
+      SDC_UNROLL for (int i = 0; i < 9; ++i) of_kind[i / 3][i % 3] = t.data + rows[i / 3][i % 3] * t.row;
     }
-    SDC_INLINE float* at(int row, int col) const {
-      return first[TileAxis::kind(row, NH)][TileAxis::kind(col, NW)] + (row * NW + col) * stride;
+    SDC_INLINE float* first(int row, int col) const {
+      return of_kind[TileAxis::kind(row, NH)][TileAxis::kind(col, NW)];
     }
   };
 
-  // Calls `f` with a test of whether (y + row, x + col) is in the rectangle. That is free for tiles wholly inside.
-  template <int Rows, int Cols, class F>
-  static SDC_INLINE void with_inside(Rect rect, Index y, Index x, F f) {
-    if (rect.rows.covers({y, y + Rows}) && rect.cols.covers({x, x + Cols})) {
-      return f([](int, int) SDC_LAMBDA { return true; });
-    }
-    const auto bits = [](Span span) { return span.empty() ? 0u : (1u << span.end) - (1u << span.begin); };
-    const unsigned rows = bits(reach(y, 1, Rows, rect.rows)), cols = bits(reach(x, 1, Cols, rect.cols));
-    f([=](int row, int col) SDC_LAMBDA { return (rows >> row & 1 ? cols : 0) >> col & 1; });
-  }
-
   template <class D, class A>
-  static SDC_INLINE void read_tiles(const TileRows& tiles, Index image, Index blocks, const Maps from, Index top,
+  static SDC_INLINE void read_tiles(const TileRows& tiles, Index image, Index blocks, const Maps& from, Index top,
                                     Index left, Transformed to) {
+    alignas(sizeof(Vec)) static constexpr float kZeros[kMostLanes] = {};
+    Pixels<D::kIn, A::kIn> pixels(from, kZeros);
     tiles.for_each_tile(image, [&](const int (&rows)[3][3], Index y, Index x) SDC_LAMBDA {
       const Places places(rows, to);
-      with_inside<D::kIn, A::kIn>(from.rect, y - top, x - left, [&](auto inside) SDC_LAMBDA {
-        Index corner = from.offset(y - top, x - left);
-        for (Index lane = 0; lane < blocks * kLanes; lane += kLanes, corner += from.block) {
-          transform<D, A>(
-              [&](int row, int col) SDC_LAMBDA {
-                return inside(row, col) ? load(from.data + (corner + row * from.row + col * from.pixel)) : Vec{};
-              },
-              [&](int row, int col, Vec v) SDC_LAMBDA { store(places.at(row, col) + lane, v); });
-        }
-      });
+      pixels.move_to(y - top, x - left);
+      for (Index lane = 0; lane < blocks * kLanes; lane += kLanes) {
+        Walk walk(lane, to.point, NW * to.point);
+        transform<D, A>([&](int row, int col) SDC_LAMBDA { return load(pixels.at(row, col) + lane); },
+                        [&](int row, int col, Vec v) SDC_LAMBDA { store(places.first(row, col) + walk.next(row), v); });
+      }
     });
   }
 
@@ -241,10 +272,10 @@ class TransformsOf : public Transforms {
   static SDC_INLINE void transform_panel(Index steps, Index blocks, const float* from, Index from_stride, float* to,
                                          Index to_stride) {
     static_assert(kPanel == 2 * kLanes);
-    for (Index at = 0; at < steps * kPanel; at += kPanel / blocks) {
-      transform<D, A>([&](int row, int col) SDC_LAMBDA { return load(from + (row * A::kIn + col) * from_stride + at); },
-                      [&](int row, int col, Vec v)
-                          SDC_LAMBDA { store(to + (row * A::kOut + col) * to_stride + at, v); });
+    for (Index at = 0, step = kPanel / blocks; at < steps * kPanel; at += step) {
+      Walk in(at, A::kIn * from_stride, from_stride), out(at, to_stride, A::kOut * to_stride);
+      transform<D, A>([&](int, int col) SDC_LAMBDA { return load(from + in.next(col)); },
+                      [&](int row, int, Vec v) SDC_LAMBDA { store(to + out.next(row), v); });
     }
   }
 };

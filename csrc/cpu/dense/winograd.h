@@ -10,14 +10,17 @@
 #pragma once
 
 #include "centres.h"
+#include "live.h"
 #include "screen.h"
+#include "tasks.h"
 
 namespace sdc::winograd {
 
 constexpr Index kSourceFloats = 48 << 10;  // A region's transformed source: under half of a small L2 cache.
 constexpr Index kLeastTiles = 48;          // Fewer would not repay fetching each panel from the L3 cache.
-constexpr Index kSharedFloats = 3 << 20;   // Larger transformed weights would come from memory each time,
-constexpr Index kPrivateFloats = 5 << 19;  // so they are made afresh for regions of this size.
+constexpr Index kSharedFloats = 2 << 20;   // Larger transformed weights would come from memory each time,
+constexpr Index kPrivateFloats = 5 << 19;  // so they are made afresh for regions of this size, or of half of it
+constexpr Index kPrivateTiles = 128;       // if that holds the tiles that repay them.
 constexpr Index kShortRun = 48;            // Of a sum whose rounding the transform amplifies much.
 constexpr Index kGradientTiles = 64;       // Repays reading and writing each sum of the weight gradient.
 constexpr Index kGradientSide = 128;       // Repays transforming both operands for each block of it.
@@ -30,38 +33,39 @@ class Pass {
         screen_(screen),
         tiling_{{p.down, transforms.down, transposed}, {p.across, transforms.across, transposed}},
         points_(tiling_.points()),
-        d_(p, transposed, [&](int radius) { return products(radius); }),
+        division_(plan_tasks(p, transposed)),
+        d_(p, transposed, transposed, division_.parts, [&](int radius) { return products(radius); }),
         centres_(p),
+        live_(d_),
         // Eight points along each axis amplify the rounding of a sum most, so those sums are added in shorter runs.
         run_(points_ == 8 * 8 ? ceil_div(d_.depth, ceil_div(d_.depth, kShortRun)) : kDepth) {}
 
   // Writes the output or the input gradient.
   void convolve() const {
-    const Index tile_floats = points_ * d_.depth, threads = d_.p.threads;
-    Grid grid = tiling_.grid(d_.p.batch, std::max(kLeastTiles, kSourceFloats / tile_floats));
-    const bool share = grid.count() > 3 * threads && weights_fit();
-    if (!share) grid = tiling_.grid(d_.p.batch, std::max(kLeastTiles, kPrivateFloats / tile_floats));
-    const SharedPanels weights = pack_weights(share);
-    for_each_task(d_, grid, share ? 0 : 1, [&](Index group, const Region& region, const Region& next, Span panels) {
-      if (refused(region)) return;
-      const Source source(*this, group, region, live_lanes(group));
-      if (refused(region)) return;
-      write_results(source, panels, weights,
-                    [&](Lookahead& ahead) { expect_source(ahead, group, next, source.lanes); });
-    });
+    const auto run = [&](const PanelTask& task, const PanelTask& next, const Panels& weights) {
+      if (refused(task.region)) return;
+      const Source source(*this, task.group, task.region, live_lanes(task.group));
+      if (refused(task.region)) return;
+      write_results(source, task.panels, weights,
+                    [&](Lookahead& ahead) { expect_source(ahead, next.group, next.region, live_lanes(next.group)); });
+    };
+    for_each_task(d_, division_, panel_floats(), PackPanel{*this}, run);
   }
 
   // Writes the weight gradient, and the input gradient if asked.
   void gradients(bool with_input) const {
     Grid grid = tiling_.grid(d_.p.batch, kGradientTiles);
     const bool together = with_input && std::max(d_.depth, d_.width) <= kGradientSide &&
-                          grid.count() >= 2 * d_.p.threads && weights_fit();
+                          grid.count() >= 2 * d_.p.threads && weights_fit(d_.p);
     if (with_input && !together) convolve();
     if (together) grid.balance(d_.p.threads);
-    const SharedPanels weights = pack_weights(together);
-    for_each_gradient_block(
-        d_, grid, kGradientSide, together,
-        [&](const GradientBlock& block, Span regions, float* to) { sum_block(block, grid, regions, weights, to); });
+    const bool each = Panels::suit_each_thread(d_, panel_floats()) && d_.p.groups == 1;
+    const Panels shared(d_, together && !each, d_.p.threads, panel_floats(), PackPanel{*this});
+    for_each_gradient_block(d_, grid, kGradientSide, together,
+                            [&](const GradientBlock& block, Span regions, float* to) {
+                              const Panels own(d_, together && each, 1, panel_floats(), PackPanel{*this});
+                              sum_block(block, grid, regions, each ? own : shared, to);
+                            });
     screen_.finish();
   }
 
@@ -106,14 +110,15 @@ class Pass {
     return radius < 0 ? 0 : live(tiling_.down) * live(tiling_.across) / (tiling_.down.size * tiling_.across.size);
   }
 
-  // Calls `f(point, ring, rows)` for each point, with the ring that it needs live and the rows of its product.
+  // Calls `f(point, outer, rows)` for each point, with whether it needs the outer ring live and the rows of its
+  // product.
   template <class F>
-  void for_each_point(const TileRows& tiles, F f) const {
+  SDC_INLINE void for_each_point(const TileRows& tiles, F f) const {
     const int height = tiling_.down.points, width = tiling_.across.points;
     for (int row = 0; row < height; ++row) {
       for (int col = 0; col < width; ++col) {
         const int a = TileAxis::kind(row, height), b = TileAxis::kind(col, width);
-        f(row * width + col, a == 1 && b == 1 ? 0 : d_.p.outer_ring(), tiles.count(a, b));
+        f(row * width + col, a != 1 || b != 1, tiles.count(a, b));
       }
     }
   }
@@ -142,13 +147,27 @@ class Pass {
   }
 
   Index panel_floats() const { return checked_size({points_, spread(d_.depth * kPanel)}); }
-  bool weights_fit() const { return d_.p.groups * d_.panels() * panel_floats() <= kSharedFloats; }
-
-  SharedPanels pack_weights(bool wanted) const {
-    return SharedPanels(d_, wanted, panel_floats(), [&](Index group, Index panel, float* to) {
-      transform_weights(group, panel, {0, d_.live_depth(group, 0)}, to, spread(d_.depth * kPanel));
-    });
+  bool weights_fit(const Problem& p) const {
+    return checked_size({points_, p.groups, round_up(p.group_filters, kPanel), round_up(p.group_channels, kPanel)}) <=
+           kSharedFloats;
   }
+
+  Division plan_tasks(const Problem& p, bool transposed) const {
+    const Index tile_floats = points_ * (transposed ? p.group_filters : p.group_channels);
+    const Grid small = tiling_.grid(p.batch, std::max(kLeastTiles, kSourceFloats / tile_floats));
+    if (small.count() > 3 * p.threads && weights_fit(p)) return Division(p, transposed, small, 0);
+    const Index tiles =
+        std::clamp<Index>(kPrivateTiles, kPrivateFloats / 2 / tile_floats, kPrivateFloats / tile_floats);
+    return Division(p, transposed, tiling_.grid(p.batch, std::max(kLeastTiles, tiles)), 1);
+  }
+
+  struct PackPanel {
+    const Pass& pass;
+
+    void operator()(Index group, Index panel, float* to) const {
+      pass.transform_weights(group, panel, {0, pass.d_.live_depth(group, 0)}, to, spread(pass.d_.depth * kPanel));
+    }
+  };
 
   // Writes [point][step][kPanel].
   void transform_weights(Index group, Index panel, Span steps, float* to, Index point_stride) const {
@@ -175,7 +194,8 @@ class Pass {
     const bool drops = d_.transposed && d_.drops_filters();
     const bool as_it_lies = usable_in_place(sheet, d_.sources(group).part(source.lanes)) && !drops;
     // Planes are staged a few at a time, which the L1 cache holds.
-    const Index piece = sheet.interleaved() || as_it_lies ? round_up(source.lanes.size(), kLanes) : kPanel;
+    const Index piece =
+        sheet.interleaved() || as_it_lies ? std::min(round_up(source.lanes.size(), kLanes), kMostLanes) : kPanel;
     const Scratch staged({!as_it_lies, rect.area(), spread(piece)});
     Peaks& peaks = source.peaks.emplace_back(rect);
     ShortFilters& short_filters = source.short_filters.emplace_back(
@@ -223,7 +243,7 @@ class Pass {
   }
 
   // Writes one panel's sums for each point. Weights that are not shared are transformed here, a few steps at a time.
-  void multiply_panel(const Source& source, Index panel, const SharedPanels& shared, Transformed sums,
+  void multiply_panel(const Source& source, Index panel, const Panels& shared, Transformed sums,
                       Lookahead& ahead) const {
     const Index group = source.group, depth = d_.live_depth(group, 0);
     // Few tiles make little use of each weight, which should then stay in the nearest cache.
@@ -231,27 +251,40 @@ class Pass {
     const Index point_stride = spread((shared ? d_.depth : piece) * kPanel);
     const Scratch own({!shared, points_, point_stride});
     const float* weights = shared ? shared(group, panel) : +own;
-    ahead.pace(points_ * ceil_div(depth, shared ? run_ : piece) * (source.tiles.size() / kTileRows));
-    for (Index first = 0; first == 0 || first < depth; first += std::max<Index>(piece, 1)) {
-      if (!shared) transform_weights(group, panel, {first, std::min(first + piece, depth)}, own, point_stride);
-      for_each_point(source.tiles, [&](Index point, int ring, Index rows) {
-        const Index columns = d_.live_columns(group, panel, ring);
-        const Index end = columns && rows ? std::min(d_.live_depth(group, ring), first + piece) : 0;
-        float* to = sums.data + point * sums.point;
-        if (first == 0)
-          std::fill(to + (end ? rows : 0) * kPanel, to + std::min(rows + 1, source.tiles.size()) * kPanel, 0.0f);
-        for (Index step = first; step < end; step += run_) {
+    ahead.pace(points_ * ceil_div(depth, shared ? run_ : piece) * std::max<Index>(source.tiles.size() / kTileRows, 1));
+    const Index columns[] = {d_.live_columns(group, panel, 0), d_.live_columns(group, panel, d_.p.outer_ring())};
+    bool begun[2] = {};
+    for (Index first = 0; first < depth; first += piece) {
+      const Span steps{first, std::min(first + piece, depth)};
+      if (!shared) transform_weights(group, panel, steps, own, point_stride);
+      const Picks live[] = {live_.within(group, false, steps), live_.within(group, true, steps)};
+      for_each_point(source.tiles, [&](Index point, bool outer, Index rows) SDC_LAMBDA {
+        const Picks& picks = live[outer];
+        for (Index done = 0; rows && columns[outer] && done < picks.count; done += run_) {
+          const Index step = picks.list ? 0 : picks.first + done;
           const Run run{point * source.point_stride + step, point * point_stride + (step - first) * kPanel,
-                        std::min(run_, end - step)};
-          multiply<false>({source.data, source.row_stride, weights, to, &run, 1, step > 0, &ahead}, rows, columns);
+                        std::min(run_, picks.count - done)};
+          const Product product{
+              source.data, source.row_stride,    weights, sums.data + point * sums.point,          &run,
+              1,           begun[outer] || done, &ahead,  picks.list ? picks.list + done : nullptr};
+          picks.list ? multiply<Form::kPicked>(product, rows, columns[outer])
+                     : multiply<Form::kPlain>(product, rows, columns[outer]);
         }
       });
+      for (const bool outer : {false, true}) begun[outer] |= columns[outer] && live[outer].count;
     }
+    // Zero what no product has written, and the row that stands for the tiles which skip a point.
+    for_each_point(source.tiles, [&](Index point, bool outer, Index rows) SDC_LAMBDA {
+      float* to = sums.data + point * sums.point;
+      for (Index row = begun[outer] ? rows : 0; row < std::min(rows + 1, source.tiles.size()); ++row) {
+        store(to + row * kPanel, Vec{}), store(to + row * kPanel + kLanes, Vec{});
+      }
+    });
   }
 
   // Here and below, `expect` adds what the caller will touch next.
   template <class Expect>
-  void write_results(const Source& source, Span panels, const SharedPanels& weights, Expect expect) const {
+  void write_results(const Source& source, Span panels, const Panels& weights, Expect expect) const {
     const Index group = source.group;
     const auto [images, tiles] = source.tiles.region;
     const Rect rect = tiling_.results(tiles);
@@ -306,7 +339,7 @@ class Pass {
   }
 
   // Sums a block of the weight gradient over some regions. Given `weights`, it also writes their input gradient.
-  void sum_block(const GradientBlock& block, const Grid& grid, Span regions, const SharedPanels& weights,
+  void sum_block(const GradientBlock& block, const Grid& grid, Span regions, const Panels& weights,
                  float* kernels) const {
     const Index group = block.group, taps = d_.p.taps(), stride = block.tap_stride(), panels = block.panels.size();
     // With one region, each panel is finished at once and its sums need no place of their own.
@@ -382,12 +415,17 @@ class Pass {
                      d_.channels(group).part(d_.panel_columns(block.panels.begin + i + 1)));
       }
       ahead.pace(points_ * (dy.lanes.size() / kTileRows));
-      for_each_point(dy.tiles, [&](Index point, int ring, Index count) {
-        const Index rows = count ? (dy.lanes & Span{0, d_.live_depth(group, ring)}).size() : 0;
+      const Picks live[] = {live_.within(group, false, dy.lanes), live_.within(group, true, dy.lanes)};
+      for_each_point(dy.tiles, [&](Index point, bool outer, Index count) SDC_LAMBDA {
+        const Picks& picks = live[outer];
         float* to = sums + point * stride;
-        if (into.first) std::fill(to + rows * kPanel, to + dy.lanes.size() * kPanel, 0.0f);
-        const Run run{point * dy.point_stride, point * x_stride, count};
-        if (rows) multiply<true>({dy.data, dy.row_stride, x, to, &run, 1, !into.first, &ahead}, rows, channels.count);
+        if (into.first && (!count || picks.count < dy.lanes.size())) std::fill_n(to, dy.lanes.size() * kPanel, 0.0f);
+        if (!count || !picks.count) return;
+        const Index row = (picks.list ? 0 : picks.first) - dy.lanes.begin;
+        const Run run{point * dy.point_stride + row, point * x_stride, count};
+        multiply<Form::kTransposed>(
+            {dy.data, dy.row_stride, x, to + row * kPanel, &run, 1, !into.first, &ahead, picks.list}, picks.count,
+            channels.count);
       });
       if (!into.kernels) continue;
       transforms_.gather_kernels(dy.lanes.size(), channels.blocks(), sums, stride,
@@ -403,8 +441,10 @@ class Pass {
   Screen& screen_;
   const Tiling tiling_;
   const Index points_;
+  const Division division_;
   const Dense d_;
   const CentreTaps centres_;
+  const LiveSteps live_;
   const Index run_;
 };
 

@@ -44,6 +44,8 @@ CASES = [
     DENSE.but(channels=4, filters=5, size=(3, 900), dilation=(2, 400), padding=(2, 399)),  # Taps in separate stretches.
     DENSE.but(batch=20, channels=16, filters=16, size=(15, 16), per="sample"),  # Both gradients in one task.
     DENSE.but(batch=1, channels=140, filters=140, size=5, radius=0.5, **LAST),  # Blocks of the weight gradient.
+    DENSE.but(batch=1, channels=5, filters=300, size=3, radius=0.5, **LAST),  # Live filters are picked, piece by piece.
+    DENSE.but(batch=6, channels=3, filters=20, size=30, radius=0.5, **LAST),  # And for sums over several regions.
     DEPTHWISE,
     DEPTHWISE.but(**LAST),
     DEPTHWISE.but(stride=2, size=(10, 28), kernel=5, padding=2, **LAST),
