@@ -3,7 +3,7 @@
 
 #include "depthwise.h"
 #include "fft/fft.h"
-#include "planar.h"
+#include "planar/plan.h"
 
 namespace sdc {
 
@@ -13,32 +13,13 @@ class SlidingPlan : public Plan {
   void backward(const Problem& p) const override { Depthwise(p).backward(); }
 };
 
-// Operands whose pixels turn out not to be adjacent go to the sliding kernels, which copy them anyway.
-class PlanarPlan : public Plan {
- public:
-  explicit PlanarPlan(const Layer& layer) : forward_(layer, false), backward_(layer, true) {}
-
-  void forward(const Problem& p) const override {
-    if (p.x.pixel != 1) return Depthwise(p).forward();
-    with_element(p.dtype, [&](auto type) { planar::run<decltype(type)>(p, forward_); });
-  }
-
-  void backward(const Problem& p) const override {
-    if (p.y.pixel != 1 || (p.dw.data && p.x.pixel != 1)) return Depthwise(p).backward();
-    with_element(p.dtype, [&](auto type) { planar::run<decltype(type)>(p, backward_); });
-  }
-
- private:
-  const planar::Geometry forward_, backward_;
-};
-
 // Null if no depthwise algorithm of this name takes the layer.
 inline std::unique_ptr<Plan> plan_depthwise(std::string_view algorithm, const Layer& l) {
   if (algorithm == "depthwise") return std::make_unique<SlidingPlan>();
   if (l.group_channels != 1 || l.group_filters != 1) return nullptr;
   if (algorithm == "fft") return std::make_unique<fft::FftPlan>(l);
   const bool has_rows = !l.channels_last && l.down.stride == 1 && l.across.stride == 1;
-  return algorithm == "planar" && has_rows ? std::make_unique<PlanarPlan>(l) : nullptr;
+  return algorithm == "planar" && has_rows ? planar::plan(l) : nullptr;
 }
 
 }  // namespace sdc

@@ -1,0 +1,92 @@
+// Depthwise layers of stride 1 on channels-first maps, with neighbouring pixels in the lanes.
+//
+// Nothing is transposed, any number of channels fills the lanes, and each filter skips exactly its own dead rings, in
+// each sample. But the loads are unaligned, so this suits small kernels and 1-D layers.
+// Both directions are correlations: the backward pass reads the output gradient through the mirrored kernel, and each
+// load serves both gradients. This file has what the tasks of planes.h and sequences.h share.
+#pragma once
+
+#include "../../core/guard.h"
+#include "../schedule.h"
+
+namespace sdc::planar {
+
+constexpr Index kTermsPerSum = 1024;  // Vectors that are added up in float32.
+
+// Keeps the compiler from repeating a load for each of its uses.
+SDC_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
+#if defined(__AVX2__) && !defined(SDC_LANES)
+  asm("" : "+v"(value));
+#endif
+}
+
+template <class T>
+SDC_INLINE Vec sum_of_row(const T* row, Index count) {
+  Vec even{}, odd{};
+  Index x = 0;
+  for (; x + 2 * kLanes <= count; x += 2 * kLanes) even += read<kLanes>(row + x), odd += read<kLanes>(row + x + kLanes);
+  if (x + kLanes <= count) even += read<kLanes>(row + x), x += kLanes;
+  return x < count ? even + odd + read_first(row + x, count - x) : even + odd;
+}
+
+inline float sum_of_lanes(Vec value) {
+  Quad sum{};
+  split_quads(value, [&](int, Quad quad) SDC_LAMBDA { sum += quad; });
+  return (sum[0] + sum[1]) + (sum[2] + sum[3]);
+}
+
+// Adds a task's sums to its totals, and zeroes them. A channel has sum i for tap `tap_at(i)`, and then one for its
+// bias.
+template <class F>
+void move_sums(float* sums, double* totals, Index channels, Index taps, F tap_at) {
+  for (Index c = 0; c < channels; ++c, totals += taps + 1) {
+    for (Index i = 0; i <= taps; ++i, sums += kLanes) {
+      totals[i < taps ? tap_at(i) : taps] += sum_of_lanes(load(sums));
+      store(sums, Vec{});
+    }
+  }
+}
+
+template <class T>
+void store_gradients(const Problem& p, const Taps& rings, Span channels, const double* totals, Index parts) {
+  const Index taps = p.taps();
+  for (Index c = channels.begin; c < channels.end; ++c) {
+    const int radius = p.widest(c);
+    const auto write = [&](const View& view, Index offset, Index i, float factor) {
+      double sum = 0;
+      for (Index part = 0; part < parts; ++part) sum += totals[(part * p.groups + c) * (taps + 1) + i];
+      write_rounded<1>(static_cast<T*>(view.data) + c * view.channel + offset,
+                       rounded<T, 1>(Simd<float, 1>{float(sum * factor)}));
+    };
+    for (Index i = 0; i < taps; ++i) {
+      write(p.dw, i * p.dw.pixel, i, p.scale && rings.ring(i) <= radius ? p.scale[rings.ring(i)] : 1);
+    }
+    if (p.dbias.data) write(p.dbias, 0, taps, 1);
+  }
+}
+
+// Runs a `Task<T>` for each chunk of channels, and if those are too few for each part of the tiles.
+template <template <class> class Task, class Geometry>
+void run(const Problem& p, const Geometry& g) {
+  constexpr Index kTasksPerThread = 4;
+  const Index wanted = p.threads == 1 ? 1 : kTasksPerThread * p.threads, tiles = p.batch * g.tiles(),
+              sums = p.taps() + 1;
+  const Index most = std::max<Index>(Geometry::kSumFloats / (sums * (p.dw.data ? kLanes : 1)), 1);
+  const Index chunks = std::min(p.groups, round_up(ceil_div(p.groups, most), wanted));
+  const Index parts = deals_evenly(chunks, p.threads) ? 1 : std::min(tiles, p.threads);
+  std::vector<double> totals(checked_size({p.dw.data != nullptr, parts, p.groups, sums}));
+  const Taps rings(p);
+  with_element(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    parallel_for(p.threads, parts * chunks, [&](Index i) {
+      const Index task = dealt(i, parts * chunks, p.threads), part = task / chunks;
+      const Span channels = share(p.groups, chunks, task % chunks);
+      double* own = p.dw.data ? &totals[(part * p.groups + channels.begin) * sums] : nullptr;
+      Task<T>(p, g, channels).run(share(tiles, parts, part), own);
+      if (p.dw.data && parts == 1) store_gradients<T>(p, rings, channels, totals.data(), 1);
+    });
+    if (p.dw.data && parts > 1) store_gradients<T>(p, rings, {0, p.groups}, totals.data(), parts);
+  });
+}
+
+}  // namespace sdc::planar
