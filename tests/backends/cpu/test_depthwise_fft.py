@@ -101,6 +101,20 @@ def test_a_lone_faint_value_is_kept_where_it_is_all_that_a_result_reads():
     harness.assert_close(run(case, tensors)[0][..., 16:], harness.expected(case, tensors)[0][..., 16:], case.tolerance)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("operand", ["x", "dy"])
+def test_a_lone_faint_value_is_kept_where_it_is_all_that_a_tap_sums(operand, stride):
+    case = layer(4, 24, 13, batch=1, radius=6, stride=stride)
+    tensors = harness.operands(case)
+    tensors.x.abs_().add_(1)[..., 12:] = tensors.dy.abs_().add_(1)[..., : 12 // stride] = 0
+    # Taps from the middle column on now sum nothing but this value's terms.
+    getattr(tensors, operand)[0, 2, 6, 15 if operand == "x" else 8 // stride] = 1e-8
+    found, wanted = run(case, tensors)[2], harness.expected(case, tensors)[2]
+    assert wanted[..., 6:].any()
+    harness.assert_close(found[..., 6:], wanted[..., 6:], case.tolerance)
+    assert transformed(case, tensors)[2] == [True]
+
+
 @pytest.mark.parametrize("operand", ["x", "dy"])
 def test_outliers_on_an_empty_sample_spoil_no_tap_that_they_do_not_enter(operand):
     case = layer(4, 24, 9, batch=3, radius=4)

@@ -29,7 +29,8 @@ class Block {
         weights_({result_.data != nullptr, k.floats()}),
         selected_({result_.data && p.per == Per::kSample, k.floats()}),
         spectrum_({result_.data != nullptr, plane_.points(), kComplex}),
-        sum_({gradients != nullptr, plane_.points(), kComplex}) {
+        sum_({gradients != nullptr, plane_.points(), kComplex}),
+        listed_({gradients != nullptr, k.floats()}) {
     if (result_.data) k.load(weights_);
   }
 
@@ -50,7 +51,8 @@ class Block {
   // Consecutive tiles whose weight gradients are in `sum_`.
   struct Run {
     Span tiles{};
-    Vec terms{}, faint{};  // The size of the terms, and the most that faint values add to a tap.
+    Vec terms{}, faint{};     // The size of the terms, and the most that unlisted faint values add to any tap.
+    bool has_listed = false;  // `listed_` has the most that listed ones add to each tap.
     PeakRange sources, partners;
   };
 
@@ -94,7 +96,7 @@ class Block {
     const Sizes sizes = plane_.analyse_rows(sources, down, across, rows_);
     if (p.dbias.data && sums_on_the_way) add_bias_gradient(sizes.sum);
     const Faint faint(sources, sizes);
-    if (gradients_) join_run(index, tile, sizes, faint);
+    if (gradients_) join_run(index, tile, sources, sizes, faint);
     const Vec energy =
         plane_.correlate_columns(rows_, down, t.down.results(tile.results.rows), result_.data ? +spectrum_ : nullptr,
                                  gradients_ ? &partner_rows_ : nullptr, sum_);
@@ -117,7 +119,9 @@ class Block {
       const Vec limit =
           faint.sum * kernel_sizes_.peak() + 2 * floor.height() + 0x1p-22f * bits_as<Vec>(magnitude(bias));
       const IntVec asked = (faint.sum > 0) & (kernel_sizes_.largest != 0);
-      const auto doubtful = [&](Vec value) { return asked & (magnitude(value - bias) <= magnitude(limit)); };
+      const auto doubtful = [&](Vec value, Index, Index) {
+        return any(asked & (magnitude(value - bias) <= magnitude(limit)));
+      };
       const Rect readers{t.down.readers(rows, faint.where.rows), t.across.readers(cols, faint.where.cols)};
       sum_results(sources, results, find_pixels(results, readers, doubtful));
     }
@@ -125,7 +129,7 @@ class Block {
   }
 
   // Transforms the rows of the input, which the weight gradient correlates with the output gradient.
-  void join_run(Index index, const Tile& tile, const Sizes& source, const Faint& faint_source) {
+  void join_run(Index index, const Tile& tile, const Maps& dy, const Sizes& source, const Faint& faint_source) {
     const Patch x(p.x, channels_, tile.results);
     x.load(tile.image);
     const Sizes partner = plane_.analyse_rows(x.maps(tile.image), t.down.results(tile.results.rows),
@@ -135,8 +139,28 @@ class Block {
     if (run_.tiles.empty()) std::fill_n(+sum_, plane_.points() * kComplex, 0.0f);
     run_.tiles = run_.tiles | Span{index, index + 1};
     run_.terms = hypotenuse(run_.terms, size_of_terms(source, partner, tile.results.area()));
-    run_.faint += faint_source.sum * partner.peak() + Faint(x.maps(tile.image), partner).sum * source.peak();
+    bound_faint_terms(faint_source, x.maps(tile.image), partner, false);
+    bound_faint_terms(Faint(x.maps(tile.image), partner), dy, source, true);
     run_.sources.add(source), run_.partners.add(partner);
+  }
+
+  // Bounds what one operand's faint values add to the weight gradient. A few are followed to each tap, or they would
+  // cast doubt on all the taps that an empty region leaves at zero.
+  void bound_faint_terms(const Faint& faint, const Maps& other, const Sizes& sizes, bool of_input) {
+    if (faint.count > Faint::kListed) return void(run_.faint += faint.sum * sizes.peak());
+    for (const Faint::Pixel* pixel = faint.pixels; pixel < faint.pixels + faint.count; ++pixel) {
+      if (!std::exchange(run_.has_listed, true)) std::fill_n(+listed_, k.floats(), 0.0f);
+      const Phases phases(p.down, p.across, {{pixel->y, pixel->y + 1}, {pixel->x, pixel->x + 1}}, of_input);
+      const Phase down = phases.rows[0], across = phases.cols[0];
+      const Span rows = down.taps_within(0, other.rect.rows), cols = across.taps_within(0, other.rect.cols);
+      for (Index i = rows.begin; i < rows.end; ++i) {
+        for (Index j = cols.begin; j < cols.end; ++j) {
+          const Vec partner = bits_as<Vec>(magnitude(load(other.at(down.source(0, i), across.source(0, j)))));
+          float* bound = kernel_maps(listed_).at(down.tap[i], across.tap[j]);
+          store(bound, load(bound) + load(pixel->sizes) * partner);
+        }
+      }
+    }
   }
 
   void finish_run() {
@@ -152,20 +176,25 @@ class Block {
     Floor floor(keep(radii_ >= 0, run.terms), keep(radii_ >= 0, energy));
     plane_.synthesise_rows(rows, down, across, maps, floor, Vec{});
 
-    const IntVec limit = magnitude(run.faint + 2 * floor.height());
-    IntVec largest{};
-    Rect doubtful{};
-    const bool has_faint = any(run.faint > 0);
-    for (Index y = down.span.begin; y < down.span.end; ++y) {
-      for (Index x = across.span.begin; x < across.span.end; ++x) {
-        const IntVec live = radii_ >= int(p.ring(y, x)), size = magnitude(load(maps.at(y, x)));
-        largest = larger(largest, size & live);
-        if (has_faint && any(live & (run.faint > 0) & (size <= limit))) {
-          doubtful = doubtful | Rect{{y, y + 1}, {x, x + 1}};
-        }
+    const auto live = [&](Index y, Index x) SDC_LAMBDA { return radii_ >= int(p.ring(y, x)); };
+    const Rect taps{down.span, across.span};
+    // The middle row of live taps is nearly always enough to show that the floor is far below the results.
+    bool negligible = false;
+    for (Index i = 0, height = taps.rows.size(); i < height && !negligible; ++i) {
+      const Index y = taps.rows.begin + (i + height / 2) % height;
+      IntVec largest{};
+      for (Index x = taps.cols.begin; x < taps.cols.end; ++x) {
+        largest = larger(largest, magnitude(load(maps.at(y, x))) & live(y, x));
       }
+      negligible = floor.is_negligible(largest);
     }
-    if (!floor.is_negligible(largest)) doubtful = live_window();
+    const bool has_faint = run.has_listed || any(run.faint > 0);
+    Rect doubtful = find_pixels(maps, has_faint ? taps : Rect{}, [&](Vec value, Index y, Index x) SDC_LAMBDA {
+      const Vec faint = run.has_listed ? run.faint + load(kernel_maps(listed_).at(y, x)) : run.faint;
+      const IntVec small = (faint > 0) & (magnitude(value) <= magnitude(faint + 2 * floor.height()));
+      return any(small) && any(small & live(y, x));
+    });
+    if (!negligible) doubtful = live_window();
     if (!doubtful.rows.empty()) sum_gradients(run.tiles, cropped(maps, doubtful));
     if (p.per == Per::kSample) k.select_sample(sample_, found, found);
     move_sums(found, gradients_, k.floats());
@@ -233,7 +262,7 @@ class Block {
   float* const gradients_;
   Plane plane_;
   Rows rows_, partner_rows_;
-  const Scratch weights_, selected_, spectrum_, sum_;
+  const Scratch weights_, selected_, spectrum_, sum_, listed_;
   Vec gain_{};  // The most by which the kernel amplifies a frequency.
   IntVec radii_{};
   Index sample_ = 0;

@@ -109,13 +109,13 @@ class Floor {
   IntVec scale_;
 };
 
-// The least rectangle with every pixel for which `test` marks a lane.
+// The least rectangle with every pixel for which `test(value, y, x)` holds.
 template <class F>
 Rect find_pixels(const Maps& maps, Rect within, F test) {
   Rect found{};
   for (Index y = within.rows.begin; y < within.rows.end; ++y) {
     for (Index x = within.cols.begin; x < within.cols.end; ++x) {
-      if (any(test(load(maps.at(y, x))))) found = found | Rect{{y, y + 1}, {x, x + 1}};
+      if (test(load(maps.at(y, x)), y, x)) found = found | Rect{{y, y + 1}, {x, x + 1}};
     }
   }
   return found;
@@ -125,6 +125,13 @@ Rect find_pixels(const Maps& maps, Rect within, F test) {
 struct Faint {
   Vec sum{};     // Of their magnitudes.
   Rect where{};  // Holds those of every lane. Empty if there are none.
+  // Ordinary data has one here and there by chance. The first few pixels that have any are listed.
+  static constexpr Index kListed = 4;
+  struct Pixel {
+    Index y, x;
+    float sizes[kLanes];  // Zero in the other lanes.
+  } pixels[kListed];
+  Index count = 0;
 
   Faint(const Maps& maps, const Sizes& sizes) {
     // Bit i stands for the exponent i below the largest, and the last bit for all the lower ones too.
@@ -152,10 +159,12 @@ struct Faint {
     }
     const Bits faint = under_gap(seen);
     if (!any(bits_as<IntVec>(faint))) return;
-    where = find_pixels(maps, maps.rect, [&](Vec value) SDC_LAMBDA {
-      const IntVec found = (bit(magnitude(value)) & faint) != 0;
-      sum += bits_as<Vec>(magnitude(value) & found);
-      return found;
+    where = find_pixels(maps, maps.rect, [&](Vec value, Index y, Index x) SDC_LAMBDA {
+      const IntVec found = magnitude(value) & ((bit(magnitude(value)) & faint) != 0);
+      if (!any(found)) return false;
+      if (count < kListed) pixels[count].y = y, pixels[count].x = x, store(pixels[count].sizes, found);
+      sum += bits_as<Vec>(found), ++count;
+      return true;
     });
   }
 };
