@@ -3,7 +3,7 @@
 import math
 
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends.base import ceil_div
+from sdc_fast.backends.base import ceil_div, round_up
 from sdc_fast.backends.cpu.work import reads
 
 ALGORITHMS = ("depthwise", "planar", "fft")
@@ -88,20 +88,32 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
 
 def _planar(p: Problem, lanes: int) -> dict[str, float]:
     planes, (height, width) = p.batch * p.groups, p.out_size
+    shared = {"memory": _moves(p, lanes)["memory"], "weight": p.groups * p.taps, "call": 1}
+    if p.in_size[0] == height == p.kernel_size[0] == 1:
+        return shared | _sequences(p, lanes)
     vectors = planes * 8 * ceil_div(height * ceil_div(width, lanes), 8)
-    paired = height == p.kernel_size[0] == p.dilation[1] == 1  # Taps a vector apart then share their loads.
-    pairs, rest = divmod(p.taps, 2 * lanes)
-    return {
+    return shared | {
         "product": vectors * p.taps,
-        "load": vectors * (pairs * lanes + min(rest, lanes) if paired else p.taps),
         "move": vectors,
         "narrow": vectors * (p.dtype.itemsize < 4),
-        "memory": _moves(p, lanes)["memory"],
         "row": planes * height,
         "ragged": planes * height * (width % lanes > 0),
         "plane": planes,
-        "weight": p.groups * p.taps,
-        "call": 1,
+    }
+
+
+def _sequences(p: Problem, lanes: int) -> dict[str, float]:
+    """Maps of one row have a kernel of their own, in which taps a vector apart share their loads."""
+    sequences, fewest, dilation = p.batch * p.groups, 4 if lanes == 16 else 2, p.dilation[1]
+    vectors, apart = round_up(ceil_div(p.out_size[1], lanes), fewest), p.taps if lanes % dilation else lanes // dilation
+    pairs, rest = divmod(p.taps, 2 * apart)
+    loads = pairs * apart + min(rest, apart)
+    return {
+        "sequence product": sequences * vectors * p.taps,
+        "sequence load": sequences * vectors * loads,
+        "sequence tap": sequences * loads,
+        "sequence move": sequences * (vectors + (p.taps - 1) * dilation / (2 * lanes)),
+        "sequence": sequences,
     }
 
 

@@ -9,6 +9,12 @@ DENSE = Case(channels=19, filters=37, size=(9, 14), scale=True)
 DEPTHWISE = Case(channels=35, filters=35, groups=35, size=(9, 21), scale=True)
 VOLUME = Case(rank=3, channels=3, filters=5, size=(4, 5, 6), scale=True)
 DEPTHWISE_VOLUME = VOLUME.but(channels=19, filters=19, groups=19)
+SEQUENCE = Case(rank=1, channels=3, filters=3, groups=3, size=150, kernel=37, padding=18, scale=True)
+
+SEQUENCES = [
+    SEQUENCE,
+    SEQUENCE.but(batch=1, size=1030, kernel=6, dilation=4, padding=41, dtype=torch.bfloat16),  # Tiles, wide padding.
+]
 
 VOLUMES = [
     VOLUME,  # Samples share their calls.
@@ -22,6 +28,7 @@ VOLUMES = [
 ]
 
 CASES = [
+    *SEQUENCES,
     *VOLUMES,
     DENSE,
     DENSE.but(channels=32, filters=48, radius=1, **LAST),  # Used in place.

@@ -22,11 +22,17 @@ SDC_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
 
 template <class T>
 SDC_INLINE Vec sum_of_row(const T* row, Index count) {
-  Vec even{}, odd{};
-  Index x = 0;
-  for (; x + 2 * kLanes <= count; x += 2 * kLanes) even += read<kLanes>(row + x), odd += read<kLanes>(row + x + kLanes);
-  if (x + kLanes <= count) even += read<kLanes>(row + x), x += kLanes;
-  return x < count ? even + odd + read_first(row + x, count - x) : even + odd;
+  constexpr Index kPart = 64 * kLanes;  // The rounding errors of a longer running sum could add up.
+  Vec total{};
+  for (Index x = 0; x < count;) {
+    const Index end = std::min(x + kPart, count);
+    Vec even{}, odd{};
+    for (; x + 2 * kLanes <= end; x += 2 * kLanes) even += read<kLanes>(row + x), odd += read<kLanes>(row + x + kLanes);
+    if (x + kLanes <= end) even += read<kLanes>(row + x), x += kLanes;
+    if (x < end) odd += read_first(row + x, end - x), x = end;
+    total += even + odd;
+  }
+  return total;
 }
 
 inline float sum_of_lanes(Vec value) {
