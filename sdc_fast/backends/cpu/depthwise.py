@@ -94,6 +94,7 @@ def _planar(p: Problem, lanes: int) -> dict[str, float]:
     vectors = planes * 8 * ceil_div(height * ceil_div(width, lanes), 8)
     return shared | {
         "product": vectors * p.taps,
+        "load": vectors * p.taps,
         "move": vectors,
         "narrow": vectors * (p.dtype.itemsize < 4),
         "row": planes * height,
