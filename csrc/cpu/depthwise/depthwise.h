@@ -2,8 +2,8 @@
 //
 // Groups fill the lanes, sorted by radius where that pays, and each block of them slides its own largest window. A
 // task reads the kernels of a chunk of blocks and takes them over a range of regions. Channels-last float32 maps are
-// used where they lie; others are staged region by region. The backward pass makes all its gradients from one read of
-// the output gradient.
+// used where they lie, as 16-bit ones are by kernels of up to 3x3 taps; others are staged region by region. The
+// backward pass makes all its gradients from one read of the output gradient.
 #pragma once
 
 #include <optional>
@@ -22,17 +22,22 @@ class SlidingTask {
         schedule_(schedule),
         k(kernels),
         regions_(regions),
-        channels_(k.members(p.group_channels)),
-        filters_(k.members(p.group_filters)),
+        overlap_(k.members(1).order ? schedule.overlap() : 0),
+        channels_(overlap_ ? Channels{k.members(1)[0], k.blocks() * kLanes} : k.members(p.group_channels)),
+        filters_(overlap_ ? channels_ : k.members(p.group_filters)),
         weights_({with_weights, k.floats()}),
         selected_({with_weights && p.per == Per::kSample, k.floats()}) {
     if (with_weights) k.load(weights_);
-    if (p.per != Per::kSample) find_windows(0);
+    if (p.per != Per::kSample && !schedule.walks()) find_windows(0);
   }
 
   void forward() {
     for (Index r = regions_.begin; r < regions_.end; ++r) {
       const Piece piece = schedule_.region(r);
+      if (schedule_.walks()) {
+        walk_in_place<false>(piece, nullptr, nullptr);
+        continue;
+      }
       const Phase down = piece.down.forward(piece.outputs.rows), across = p.across.forward(piece.outputs.cols);
       const Patch x = patch(piece.x, channels_, {down.sources(), across.sources()}),
                   y = patch(piece.y, filters_, piece.outputs);
@@ -54,6 +59,10 @@ class SlidingTask {
     for (Index r = regions_.begin; r < regions_.end; ++r) {
       const Piece piece = schedule_.region(r);
       if (piece.outputs.rows.empty()) continue;
+      if (schedule_.walks()) {
+        walk_in_place<true>(piece, recent, total);
+        continue;
+      }
       const Phase down = piece.down.forward(piece.outputs.rows), across = p.across.forward(piece.outputs.cols);
       const Rect inputs = p.dx.data ? owned_inputs(piece) : Rect{};
       const Phases phases(piece.down, p.across, inputs, true);
@@ -67,8 +76,7 @@ class SlidingTask {
         prefetch(piece, r, image, x, dy, &dx);
         if (total) {
           slide_filters<true>(piece, image, down, across, x, dy, recent);
-          if (p.per == Per::kSample) k.select_sample(image, recent, recent);
-          if (p.per == Per::kSample || image + 1 == piece.images.end) move_sums(recent, total, k.floats());
+          if (p.per == Per::kSample || image + 1 == piece.images.end) collect(image, recent, total);
         }
         if (p.dx.data) {
           slide_channels(piece, image, phases, dy, dx);
@@ -80,10 +88,10 @@ class SlidingTask {
   }
 
  private:
-  // Results of this many bytes would leave the L3 cache before anything read them.
-  static constexpr Index kStreamedBytes = 24 << 20;
-  // Maps of fewer bytes are likely to be in a cache already.
-  static constexpr Index kFetchedBytes = 6 << 20;
+  // If a pass's maps have this many bytes, its results would leave the L3 cache before anything read them.
+  static constexpr Index kStreamedBytes = 32 << 20;
+  // Maps of fewer bytes are likely to be in a cache already, and then prefetching them only costs time.
+  static constexpr Index kFetchedBytes = 18 << 20;
 
   // Consecutive blocks with the same largest radius.
   struct Window {
@@ -91,13 +99,14 @@ class SlidingTask {
     int radius;
   };
 
-  static Index bytes(const Problem& p, const View& view, Index channels) {
-    return p.batch * channels * view.height * view.width * view.element_bytes();
+  Index bytes_of_pass() const {
+    const Index inputs = p.groups * p.group_channels * p.down.in * p.across.in * (p.dx.data && p.dw.data ? 2 : 1);
+    return p.batch * (inputs + p.filters() * p.down.out * p.across.out) * p.x.element_bytes();
   }
-  bool from_memory() const { return bytes(p, p.x, p.groups * p.group_channels) >= kFetchedBytes; }
+  bool from_memory() const { return bytes_of_pass() >= kFetchedBytes; }
 
-  bool streams(const View& view, const Patch& patch) const {
-    return kCanStream && patch.stays() && bytes(p, view, p.groups) >= kStreamedBytes && view.pixel % kLineFloats == 0 &&
+  bool streams(const View& view) const {
+    return kCanStream && bytes_of_pass() >= kStreamedBytes && view.pixel % kLineFloats == 0 &&
            reinterpret_cast<std::uintptr_t>(view.data) % sizeof(Vec) == 0;
   }
 
@@ -121,6 +130,47 @@ class SlidingTask {
     if (p.per != Per::kSample) return weights_;
     k.select_sample(sample, weights_, selected_);
     return selected_;
+  }
+
+  void collect(Index sample, float* recent, float* total) const {
+    if (p.per == Per::kSample) k.select_sample(sample, recent, recent);
+    move_sums(recent, total, k.floats());
+  }
+
+  Index overlap_of(const Window& window) const { return window.first + window.count == k.blocks() ? overlap_ : 0; }
+
+  // The walk of some blocks over one image's outputs, with no maps yet. Either of the kernels may be null.
+  Walk walk_of(const Piece& piece, const Window& window, float* weights, float* gradients, bool in_place) {
+    const Span rows = piece.down.window(window.radius), cols = p.across.window(window.radius);
+    const Index tap = (rows.begin * p.across.kernel + cols.begin) * kLanes, first = window.first * k.block + tap;
+    Walk w{piece.down, p.across};
+    w.down.kernel = rows.size(), w.down.padding -= rows.begin;
+    w.across.kernel = cols.size(), w.across.padding -= cols.begin;
+    w.outputs = piece.outputs, w.blocks = window.count, w.overlap = overlap_of(window);
+    w.weights = weights ? weights + first : nullptr, w.gradients = gradients ? gradients + first : nullptr;
+    w.kernel_block = k.block, w.kernel_row = p.across.kernel * kLanes, w.bias = k.kernel - tap;
+    w.fetches = in_place && from_memory();
+    w.prefetcher = w.fetches ? &prefetcher_ : prefetcher();
+    return w;
+  }
+
+  // A whole pass on a region. Such windows are too small for skipping to save anything.
+  template <bool Backward>
+  void walk_in_place(const Piece& piece, float* recent, float* total) {
+    const Index images = p.per == Per::kSample ? 1 : piece.images.size();
+    for (Index image = piece.images.begin; image < piece.images.end; image += images) {
+      Walk w = walk_of(piece, {0, k.blocks(), int(p.outer_ring())},
+                       !Backward || p.dx.data ? weights_of(image) : nullptr, total ? recent : nullptr, true);
+      w.dtype = p.x.dtype, w.images = images;
+      w.x = {piece.x, image, channels_.first}, w.y = {piece.y, image, channels_.first};
+      if (p.dx.data) w.dx = {piece.dx, image, channels_.first}, w.inputs = owned_inputs(piece);
+      w.streams = w.dtype == Dtype::kFloat32 && streams(Backward ? p.dx : p.y);
+      std::vector<std::int32_t> radii(p.dx.data && p.radii && w.dtype == Dtype::kFloat16 ? k.blocks() * kLanes : 0);
+      for (Index i = 0; i < Index(radii.size()); i += kLanes) store(&radii[i], k.radii_in(image, i / kLanes, 0));
+      w.radii = radii.empty() ? nullptr : radii.data();
+      walk<Backward>(w);
+      if (total) collect(image, recent, total);
+    }
   }
 
   // The positions of the input gradient that the region with these outputs writes.
@@ -159,16 +209,24 @@ class SlidingTask {
   template <bool Gradient>
   void slide_filters(const Piece& piece, Index image, const Phase& down, const Phase& across, const Patch& x,
                      const Patch& y, float* kernels) {
-    const bool streamed = !Gradient && streams(p.y, y), fetched = from_memory();
-    for (const auto [first, count, radius] : windows_) {
+    const bool streamed = !Gradient && y.stays() && streams(p.y), fetched = from_memory();
+    for (const Window& window : windows_) {
+      const auto [first, count, radius] = window;
+      if (can_walk(p, radius, Dtype::kFloat32)) {
+        Walk w =
+            walk_of(piece, window, Gradient ? nullptr : kernels, Gradient ? kernels : nullptr, x.stays() && y.stays());
+        w.x = x.blocks_from(first, image), w.y = y.blocks_from(first, image);
+        w.streams = streamed;
+        walk<Gradient>(w);
+        continue;
+      }
       float* own = kernels + first * k.block;
       for (Index filter = 0; filter < p.group_filters; ++filter) {
-        const Maps source = x.maps(image), result = y.maps(image, filter);
         slide<Gradient>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)),
-                         source.shifted(first * source.block), result.shifted(first * result.block), count,
-                         p.group_channels, x.plane(), own + filter * k.filter, k.block, k.kernel,
-                         p.across.kernel * kLanes, k.bias_of(own, filter), k.block, fetched && x.stays(),
-                         fetched && y.stays() && !streamed, streamed, prefetcher()});
+                         x.blocks_from(first, image), y.blocks_from(first, image, filter), count, p.group_channels,
+                         x.plane(), own + filter * k.filter, k.block, k.kernel, p.across.kernel * kLanes,
+                         k.bias_of(own, filter), k.block, fetched && x.stays(), fetched && y.stays() && !streamed,
+                         streamed, prefetcher(), overlap_of(window)});
       }
     }
   }
@@ -177,18 +235,25 @@ class SlidingTask {
   void slide_channels(const Piece& piece, Index image, const Phases& phases, const Patch& dy, const Patch& dx) {
     if (p.dtype == Dtype::kFloat16 && p.radii) drop_empty_filters(image, dy);
     float* const kernels = weights_of(image);
-    const bool streamed = streams(p.dx, dx), fetched = from_memory();
+    const bool streamed = dx.stays() && streams(p.dx), fetched = from_memory();
     float zeros[kLanes] = {};
-    for (const auto [first, count, radius] : windows_) {
+    for (const Window& window : windows_) {
+      const auto [first, count, radius] = window;
+      if (can_walk(p, radius, Dtype::kFloat32)) {
+        Walk w = walk_of(piece, window, kernels, nullptr, dy.stays() && dx.stays());
+        w.y = dy.blocks_from(first, image), w.dx = dx.blocks_from(first, image), w.inputs = w.dx.rect;
+        w.streams = streamed;
+        walk<true>(w);
+        continue;
+      }
       for (Index channel = 0; channel < p.group_channels; ++channel) {
-        const Maps source = dy.maps(image), result = dx.maps(image, channel);
+        const Maps source = dy.blocks_from(first, image), result = dx.blocks_from(first, image, channel);
         for (const Phase& down : phases.rows) {
           for (const Phase& across : phases.cols) {
-            slide<false>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)),
-                          source.shifted(first * source.block), result.shifted(first * result.block), count,
-                          p.group_filters, dy.plane(), kernels + first * k.block + channel * k.kernel, k.block,
-                          k.filter, p.across.kernel * kLanes, zeros, 0, fetched && dy.stays(),
-                          fetched && dx.stays() && !streamed, streamed, prefetcher()});
+            slide<false>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)), source,
+                          result, count, p.group_filters, dy.plane(), kernels + first * k.block + channel * k.kernel,
+                          k.block, k.filter, p.across.kernel * kLanes, zeros, 0, fetched && dy.stays(),
+                          fetched && dx.stays() && !streamed, streamed, prefetcher(), overlap_of(window)});
           }
         }
       }
@@ -209,6 +274,7 @@ class SlidingTask {
   const Schedule& schedule_;
   const Kernels& k;
   const Span regions_;
+  const Index overlap_;
   const Channels channels_, filters_;
   const Scratch weights_, selected_;
   std::vector<Window> windows_;
@@ -218,7 +284,12 @@ class SlidingTask {
 class Depthwise {
  public:
   explicit Depthwise(const Problem& problem)
-      : p(problem), taps_(p), order_(sort_groups(p)), schedule_(p, order_.has_value()) {}
+      : p(problem), taps_(p), order_(sort_groups(p)), schedule_(p, order_.has_value()) {
+    if (!schedule_.overlap()) return;
+    overlapping_.resize(p.groups + schedule_.overlap());
+    std::iota(overlapping_.begin(), overlapping_.end() - kLanes, 0);
+    std::iota(overlapping_.end() - kLanes, overlapping_.end(), p.groups - kLanes);
+  }
 
   void forward() const {
     for_each_task(schedule_.parts(1), [&](const Kernels& kernels, Span, Span regions, Index) {
@@ -241,8 +312,9 @@ class Depthwise {
       if (total && !shared) kernels.store_gradients(total);
     });
     if (!shared) return;
+    // Two blocks that overlap must be in one piece.
     const Index blocks = ceil_div(p.groups, kLanes),
-                pieces = std::min(blocks, ceil_div(parts * part_floats, kPieceFloats));
+                pieces = std::min(std::max<Index>(blocks / 2, 1), ceil_div(parts * part_floats, kPieceFloats));
     parallel_for(p.threads, pieces, [&](Index i) {
       const Span own = share(blocks, pieces, i), groups{own.begin * kLanes, own.end * kLanes};
       const Kernels kernels = kernels_of(groups);
@@ -272,6 +344,9 @@ class Depthwise {
   }
 
   Kernels kernels_of(Span groups) const {
+    if (groups.end > p.groups && schedule_.overlap()) {
+      return {p, taps_, Channels{0, groups.end, overlapping_.data()}.part(groups)};
+    }
     return {p, taps_, Channels{0, p.groups, order_ ? order_->filters() : nullptr}.part(groups)};
   }
 
@@ -289,6 +364,7 @@ class Depthwise {
   const Taps taps_;
   const std::optional<Order> order_;
   const Schedule schedule_;
+  std::vector<int> overlapping_;  // The group in each lane, if the last block overlaps the one before.
 };
 
 }  // namespace sdc

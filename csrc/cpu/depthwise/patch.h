@@ -37,6 +37,12 @@ class Patch {
     return {staged_ + plane * plane_, rect_, rect_.cols.size() * kLanes, kLanes, block_};
   }
 
+  // The maps from this block on.
+  Maps blocks_from(Index block, Index image, Index plane = 0) const {
+    const Maps all = maps(image, plane);
+    return all.shifted(block * all.block);
+  }
+
   void load(Index image) const { copy(image, load_maps); }
   void store(Index image) const { copy(image, store_maps); }
 

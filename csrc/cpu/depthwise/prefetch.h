@@ -10,6 +10,13 @@ namespace sdc {
 
 class Prefetcher {
  public:
+  struct Loop {
+    Index count, step;
+    const int* order = nullptr;
+
+    Index operator[](Index i) const { return (order ? order[i] : i) * step; }
+  };
+
   // Forgets what has not been fetched.
   void clear() { count_ = current_ = left_ = lines_ = 0; }
 
@@ -25,6 +32,15 @@ class Prefetcher {
                      {channels.count * channels.step, view.channel * bytes, channels.order}};
     if (view.channel == 1) std::rotate(loops, loops + 2, loops + 3);
     if (loops[0].step != bytes || (channels.order && (view.channel == 1 || channels.step > 1))) return;
+    const Index offset =
+        image * view.image + channels.first * view.channel + rows.begin * view.row + cols.begin * view.pixel;
+    add(view.at(offset), loops[0].count * bytes, loops[1], loops[2]);
+  }
+
+  // Queues a run of bytes at each step of two loops.
+  void add(const char* first, Index bytes, Loop inner, Loop outer) {
+    if (!inner.count || !outer.count) return;
+    Loop loops[3] = {{bytes, 1}, inner, outer};
     // Joins the innermost loop with those that continue it.
     const auto merge = [&] {
       for (int i = 0;
@@ -33,11 +49,9 @@ class Prefetcher {
       }
     };
     merge();
-    loops[0] = {ceil_div(loops[0].count * bytes, kLineBytes), kLineBytes};
+    loops[0] = {ceil_div(loops[0].count, kLineBytes), kLineBytes};
     if (loops[0].count == 1 && !loops[1].order) std::rotate(loops, loops + 1, loops + 3), merge();
-    const Index offset =
-        image * view.image + channels.first * view.channel + rows.begin * view.row + cols.begin * view.pixel;
-    queue_[count_++] = {view.at(offset), {loops[0], loops[1], loops[2]}, 0, 0};
+    queue_[count_++] = {first, {loops[0], loops[1], loops[2]}, 0, 0};
     lines_ += loops[0].count * loops[1].count * loops[2].count;
   }
 
@@ -58,12 +72,6 @@ class Prefetcher {
  private:
   static constexpr Index kLineBytes = kLineFloats * sizeof(float);
 
-  struct Loop {
-    Index count, step;
-    const int* order = nullptr;
-
-    Index operator[](Index i) const { return (order ? order[i] : i) * step; }
-  };
   struct Box {
     const char* first;
     Loop loops[3];

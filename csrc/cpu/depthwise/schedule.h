@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "walking.h"
 
 namespace sdc {
 
@@ -23,8 +24,11 @@ class Schedule {
  public:
   Schedule(const Problem& problem, bool sorted)
       : p(problem),
-        in_place_(!sorted && p.group_channels * p.group_filters == 1 && usable_in_place(p.x, {0, kLanes}) &&
-                  may_stay(p, p.x)),
+        walks_(!sorted && can_walk(p, p.outer_ring(), p.x.dtype) && all_maps([&](const View& view) {
+          return view.channel == 1 && !view.accumulate && view.dtype == p.x.dtype;
+        })),
+        all_in_place_(walks_ || (!sorted && all_maps([&](const View& view) { return stays(view); }))),
+        in_place_(all_in_place_ || (!sorted && stays(p.x))),
         residues_(count_residues()),
         down_(residue(0).down),
         unit_(p.x.interleaved() ? kLineFloats / kLanes : 1),
@@ -37,13 +41,20 @@ class Schedule {
     return p.taps() <= (view.pixel % 128 ? 13 * 13 : view.pixel % 512 ? 7 * 7 : view.pixel % 1024 ? 5 * 5 : 4 * 4);
   }
 
-  // A last block that is not full cannot be used in place, so it is a chunk of its own.
-  Index chunks() const { return whole_chunks_ + (p.groups % kLanes != 0); }
+  // Whether the walking kernels take the whole layer, where it lies.
+  bool walks() const { return walks_; }
+
+  // A last block that is not full cannot be used in place. If all else can, it starts this many lanes early, and
+  // repeats some of the block before. Otherwise it is a chunk of its own.
+  Index overlap() const { return all_in_place_ ? round_up(p.groups, kLanes) - p.groups : 0; }
+  Index chunks() const { return whole_chunks_ + (p.groups % kLanes && !all_in_place_); }
 
   Span groups_of(Index chunk) const {
     if (chunk == whole_chunks_) return {whole_blocks_ * kLanes, p.groups};
     const Span units = share(ceil_div(whole_blocks_, unit_), whole_chunks_, chunk);
-    return {units.begin * unit_ * kLanes, std::min(units.end * unit_, whole_blocks_) * kLanes};
+    const Index end =
+        chunk + 1 == chunks() ? p.groups + overlap() : std::min(units.end * unit_, whole_blocks_) * kLanes;
+    return {units.begin * unit_ * kLanes, end};
   }
 
   Index regions() const { return residues_ * grid_.count(); }
@@ -69,6 +80,16 @@ class Schedule {
   static constexpr Index kTasksPerThread = 4;         // Evens out skipping; each adds a set of sums.
   static constexpr Index kRegionPixels = 4096;        // Bounds the length of a running sum.
   static constexpr Index kFewPixels = 1024;           // With fewer, reading the weights is much of the work.
+
+  bool stays(const View& view) const {
+    return p.group_channels * p.group_filters == 1 && usable_in_place(view, {0, kLanes}) && may_stay(p, view);
+  }
+
+  // Whether there is a whole block, and this holds for each of the pass's maps.
+  template <class F>
+  bool all_maps(F holds) const {
+    return p.groups >= kLanes && holds(p.x) && holds(p.y) && (!p.dx.data || holds(p.dx));
+  }
 
   // Rows a dilation apart form a map of their own with no dilation, whose regions have a small halo.
   Index count_residues() const {
@@ -117,7 +138,9 @@ class Schedule {
     const Index rows = in_place_ ? 4 : outputs_of(down, 4, 1);
     const Index least = std::min(rows, down.out) * outputs_of(across, 4, 128);
     const Index most = std::max(kRegionPixels, in_place_ ? 0 : outputs_of(down, 1, 1) * outputs_of(across, 2, 1));
-    const Index floats = in_place_ && p.y.interleaved() ? kInPlaceFloats : kRegionFloats;
+    const Index floats = walks_                           ? kRegionPixels * pixel
+                         : in_place_ && p.y.interleaved() ? kInPlaceFloats
+                                                          : kRegionFloats;
     Index limit = std::min(std::max<Index>(floats / pixel, least), most);
     // Small maps are staged one at a time, so a region of many costs no memory.
     if (limit >= down.out * across.out) limit = std::max(limit, kFewPixels);
@@ -126,7 +149,7 @@ class Schedule {
   }
 
   const Problem& p;
-  const bool in_place_;
+  const bool walks_, all_in_place_, in_place_;
   const Index residues_;
   const Axis down_;
   const Index unit_;  // The blocks that share a cache line stay together.

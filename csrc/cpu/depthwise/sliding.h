@@ -23,15 +23,10 @@ struct Slide {
   bool fetches_source = false, fetches_result = false;  // Maps that are used in place come from memory.
   bool streams = false;                                 // Results bypass the caches.
   Prefetcher* prefetcher = nullptr;                     // Advances by one for each vector of results.
+  Index overlap = 0;                                    // The last block starts this many lanes early in the maps.
 };
 
 namespace sliding {
-
-// Hides a value from the optimiser, which would otherwise precompute all that follows from it and spill the lot.
-template <class T>
-SDC_INLINE void opaque(T& value) {
-  asm volatile("" : "+r"(value));
-}
 
 // Each block fetches a part of a later strip: its share in address order if the blocks cover most of a pixel, and else
 // its own lines.
@@ -40,7 +35,7 @@ SDC_INLINE void prefetch(Index pixel, Index blocks, const float* strip, Index bl
   if (4 * blocks * kLanes > 3 * pixel) return prefetch_share<Pixels>(strip, block);
   if (block * kLanes % kLineFloats) return;
   strip += block * kLanes;
-  SDC_UNROLL for (int i = 0; i < Pixels; ++i, strip += pixel, opaque(strip)) __builtin_prefetch(strip);
+  SDC_UNROLL for (int i = 0; i < Pixels; ++i, strip = opaque(strip + pixel)) __builtin_prefetch(strip);
 }
 
 // A bit for each source that is no padding, and from kTapBits up for each tap that exists.
@@ -190,15 +185,15 @@ struct Window {
   static SDC_INLINE void row(Results& results, const float* source, Index source_step, float* kernel, Index kernel_step,
                              Present present) {
     const auto has = [&](int bit) SDC_LAMBDA { return __builtin_expect((Known ? Known : present) >> bit & 1, 1); };
-    if (!Known) opaque(present);
+    if (!Known) present = opaque(present);
     if constexpr (Taps == kNarrowTaps) return narrow_row(results, source, source_step, kernel, kernel_step, has);
     Vec held[Taps] = {};
     if constexpr (!Gradient) {
-      SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel += kernel_step, opaque(kernel)) {
+      SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel = opaque(kernel + kernel_step)) {
         if (t == 0 || has(kTapBits + t)) held[t] = load(kernel);
       }
     }
-    SDC_UNROLL for (int s = 0; s < kSources; ++s, source += source_step, opaque(source)) {
+    SDC_UNROLL for (int s = 0; s < kSources; ++s, source = opaque(source + source_step)) {
       if (!has(s)) continue;
       const Vec value = load(source);
       SDC_UNROLL for (int t = 0; t < Taps; ++t) {
@@ -223,10 +218,10 @@ struct Window {
                                     Index kernel_step, Has has) {
     Vec held[kNarrow] = {};
     source += (kNarrow - 1) * source_step;
-    SDC_UNROLL for (int s = 0; s < kNarrow; ++s, source += source_step, opaque(source)) {
+    SDC_UNROLL for (int s = 0; s < kNarrow; ++s, source = opaque(source + source_step)) {
       if (has(kNarrow - 1 + s)) held[s] = load(source);
     }
-    SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel += kernel_step, opaque(kernel)) {
+    SDC_UNROLL for (int t = 0; t < Taps; ++t, kernel = opaque(kernel + kernel_step)) {
       if (!has(kTapBits + t)) continue;
       Vec tap = Gradient ? Vec{} : load(kernel);
       SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
@@ -277,6 +272,7 @@ struct Window {
         const float* sources = s.source.data;
         float *block_results = s.result.data + strip.result, *kernels = s.kernels, *bias = s.bias;
         for (Index b = 0; b < s.blocks; ++b) {
+          if (b + 1 == s.blocks) sources -= s.overlap, block_results -= s.overlap;
           for (const Row* r = band; r < band_end; ++r) {
             float* const result = block_results + r->result;
             if (s.fetches_source) {
@@ -292,9 +288,8 @@ struct Window {
             Results results = {};
             const auto for_each_result = [&](auto f) SDC_LAMBDA {
               float* at = result;
-              Index pixels = strip.pixels;
-              opaque(pixels);
-              SDC_UNROLL for (int i = 0; i < Pixels; ++i, at += result_step, opaque(at)) {
+              const Index pixels = opaque(strip.pixels);
+              SDC_UNROLL for (int i = 0; i < Pixels; ++i, at = opaque(at + result_step)) {
                 if (__builtin_expect(i == pixels, 0)) break;
                 f(i, at);
               }

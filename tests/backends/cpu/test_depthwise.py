@@ -44,6 +44,24 @@ SLIDING = {
     "input gradient alone": layer(19, 14, 5, needs=(True, False, False)),
     "weight gradient alone": layer(19, 14, 5, needs=(False, True, True)),
 }
+# Windows of up to 3x3 taps have kernels of their own, and a last block of channels that overlaps the one before.
+SLIDING |= {
+    **{
+        f"3x3, stride {stride}, {str(dtype)[6:]}": layer(35, (17, 10), 3, stride=stride, dtype=dtype, **LAST)
+        for stride in (1, 2)
+        for dtype in launch.DTYPES
+    },
+    **{f"3x3, padding {p}": layer(19, (12, 9), 3, stride=2, padding=p, **LAST) for p in (0, 2, 5)},
+    **{f"{k} in bfloat16": layer(17, (6, 7), k, dtype=torch.bfloat16, **LAST) for k in (1, 2, (1, 3), (3, 2))},
+    **{f"3x3 on crowded pixels, stride {s}": layer(512, (9, 5), 3, stride=s, batch=1, **LAST) for s in (1, 2)},
+    "3x3 on rows longer than a sum": layer(16, (5, 1100), 3, batch=1, **LAST),
+    "3x3 per sample": layer(35, 9, 3, batch=3, per="sample", dtype=torch.float16, **LAST),
+    "3x3, staged": layer(35, (9, 11), 3, stride=2),
+    "3x3 with an expanded gradient": layer(35, 9, 3, gradient_layout="expanded", **LAST),
+    "3x3, input gradient alone": layer(19, 14, 3, needs=(True, False, False), **LAST),
+    "3x3, weight gradient alone": layer(19, 14, 3, needs=(False, True, True), **LAST),
+    "3x3 windows of a larger kernel": layer(35, (9, 12), 7, radius=1, **LAST),
+}
 PLANAR = {
     **{f"1-D, {k} taps": layer(3, (1, 150), (1, k)) for k in (2, 3, 9, 17, 31, 32, 70)},
     **{f"3x3 on {width} columns": layer(3, (5, width), 3) for width in (1, 3, 8, 16, 17)},
@@ -75,9 +93,10 @@ def test_pixels_in_the_lanes(case, threads):
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_maps_too_large_for_the_caches_give_what_their_samples_give_alone(memory_format):
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_maps_too_large_for_the_caches_give_what_their_samples_give_alone(kernel, memory_format):
     """Only such maps are prefetched, and only their results are written past the caches."""
-    case = layer(32, 56, 3, batch=1, needs=(True, False, False))
+    case = layer(32, 56, kernel, batch=1, needs=(True, False, False))
     one = harness.operands(case)
     one = one._replace(**{name: getattr(one, name).to(memory_format=memory_format) for name in ("x", "dy")})
     many = {
@@ -95,9 +114,10 @@ def test_maps_too_large_for_the_caches_give_what_their_samples_give_alone(memory
     [
         (layer(2, (1, 4100), (1, 4001), batch=1, padding=0, radius=9999, scale=False), "depthwise"),
         (layer(2, 52, 51, batch=1, padding=0, radius=99, scale=False), "depthwise"),
+        (layer(16, (7, 4000), 3, batch=1, radius=1, **LAST), "depthwise"),
         (layer(1, (1, 60_000), (1, 3), batch=8, radius=1), "planar"),
     ],
-    ids=["1-D", "2-D", "planar"],
+    ids=["1-D", "2-D", "3x3", "planar"],
 )
 def test_long_sums_of_equal_terms_stay_within_tolerance(case, variant):
     tensors = harness.operands(case)
@@ -105,7 +125,11 @@ def test_long_sums_of_equal_terms_stay_within_tolerance(case, variant):
     harness.assert_results(case, extremes.run("cpu", case, tensors, variant), harness.expected(case, tensors))
 
 
-@pytest.mark.parametrize("case", [layer(19, (9, 21), 7), layer(16, (9, 21), 7, per="sample", **LAST)], ids=["", "last"])
+@pytest.mark.parametrize(
+    "case",
+    [layer(19, (9, 21), 7), layer(16, (9, 21), 7, per="sample", **LAST), layer(19, (9, 21), 3, **LAST)],
+    ids=["", "last", "3x3"],
+)
 def test_an_overflowed_float16_gradient_of_an_empty_filter_reaches_only_its_bias(case):
     case = case.but(dtype=torch.float16, radius=(3, -1))
     tensors = harness.operands(case)
