@@ -281,6 +281,22 @@ class SlidingTask {
   Prefetcher prefetcher_;
 };
 
+// Null if the groups are best taken as they come.
+inline std::optional<Order> sort_groups(const Problem& p) {
+  constexpr double kSortedWork = 16384;  // Sorting a group takes as long as skipping saves on this many products.
+  // In multiplications for each pixel: scalar copies of channels-last maps, or just less orderly reads.
+  const double price = p.x.interleaved() || p.y.interleaved() ? 300 : 2;
+  const double products = double(p.batch) * p.deep.out * p.down.out * p.across.out * p.taps();
+  if (!p.radii || p.taps() <= price || products < kSortedWork) return {};
+  std::vector<int> radii(p.groups, -1);
+  for (Index group = 0, filter = 0; group < p.groups; ++group) {
+    for (Index i = 0; i < p.group_filters; ++i) radii[group] = std::max(radii[group], p.widest(filter++));
+  }
+  Order order(
+      std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
+  return order.filters() ? std::optional(std::move(order)) : std::nullopt;
+}
+
 class Depthwise {
  public:
   explicit Depthwise(const Problem& problem)
@@ -325,23 +341,6 @@ class Depthwise {
 
  private:
   static constexpr Index kPieceFloats = 32 << 10;  // Adding up fewer partial sums is not worth a task.
-  static constexpr double kSortedWork =
-      16384;  // Sorting a group takes as long as skipping saves on this many products.
-
-  // Null if the groups are best taken as they come.
-  static std::optional<Order> sort_groups(const Problem& p) {
-    // In multiplications for each pixel: scalar copies of channels-last maps, or just less orderly reads.
-    const double price = p.x.interleaved() || p.y.interleaved() ? 300 : 2;
-    if (!p.radii || p.taps() <= price || double(p.batch) * p.down.out * p.across.out * p.taps() < kSortedWork)
-      return {};
-    std::vector<int> radii(p.groups, -1);
-    for (Index group = 0, filter = 0; group < p.groups; ++group) {
-      for (Index i = 0; i < p.group_filters; ++i) radii[group] = std::max(radii[group], p.widest(filter++));
-    }
-    Order order(
-        std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
-    return order.filters() ? std::optional(std::move(order)) : std::nullopt;
-  }
 
   Kernels kernels_of(Span groups) const {
     if (groups.end > p.groups && schedule_.overlap()) {

@@ -72,9 +72,11 @@ struct Box {
 // How a pass is cut: into chunks of channels, and each of those into boxes.
 class Boxes {
  public:
-  Boxes(const Problem& problem, bool backward) : p(problem) {
+  explicit Boxes(const Problem& problem) : p(problem) {
     const Index blocks = ceil_div(p.groups, kLanes);
-    chunk_ = kLanes * (p.x.interleaved() ? ceil_div(blocks, ceil_div(blocks, kInterleavedChannels / kLanes)) : 1);
+    // Small kernels wait for memory, which is read fastest in long runs. Large ones gain more from large boxes.
+    const Index most = !p.x.interleaved() ? 1 : (p.taps() <= kFewTaps ? kMostChannels : kLineFloats) / kLanes;
+    chunk_ = kLanes * ceil_div(blocks, ceil_div(blocks, most));
     const auto staged = [&] {
       const auto extent = [](const Axis& a, Index parts) {
         return double(std::min(a.in, a.in / parts + a.halo() + 1));
@@ -115,7 +117,7 @@ class Boxes {
   }
 
  private:
-  static constexpr Index kInterleavedChannels = 16;
+  static constexpr Index kFewTaps = 64, kMostChannels = 128;
   static constexpr Index kStagedVectors = 10 << 10;  // They stay in the L2 cache.
   static constexpr Index kPartVoxels = kRegionsPerSum * kRecentVoxels;
 
@@ -256,8 +258,9 @@ class DepthwisePlan : public Plan {
 
  private:
   static void run(const Problem& p, bool backward) {
-    const Boxes boxes(p, backward);
-    const Channels groups{0, p.groups};
+    const std::optional<Order> order = sort_groups(p);
+    const Boxes boxes(p);
+    const Channels groups{0, p.groups, order ? order->filters() : nullptr};
     for_each_chunk(p, groups, boxes.chunk(), boxes.parts(), [&](const Kernels& kernels, Index part, float* gradients) {
       Task task(p, kernels, !backward || p.dx.data);
       const Span own = share(boxes.count(), boxes.parts(), part);

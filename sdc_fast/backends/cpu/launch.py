@@ -52,7 +52,10 @@ def plan_forward(problem: Problem, variant: str) -> Forward:
 
         overflow.mend([y], variant, redo)
 
-    return _bind_forward(problem, variant, mend)
+    forward = _bind_forward(problem, variant, mend)
+    if volumes.fold(problem) is problem:
+        return forward
+    return lambda x, *rest: forward(x.flatten(3), *rest)
 
 
 def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
@@ -64,7 +67,10 @@ def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
             gradients, variant, lambda exact, factor: _bind_backward(problem, exact, needs)(dy * factor, *rest)
         )
 
-    return _bind_backward(problem, variant, needs, mend)
+    backward = _bind_backward(problem, variant, needs, mend)
+    if volumes.fold(problem) is problem:
+        return backward
+    return lambda dy, x, *rest: backward(dy.flatten(3), x.flatten(3), *rest)
 
 
 def _bind_forward(problem: Problem, variant: str, mend: Callable[..., None] | None = None) -> Forward:
@@ -96,7 +102,7 @@ def _bind_forward(problem: Problem, variant: str, mend: Callable[..., None] | No
 
 def _bind_backward(problem: Problem, variant: str, needs: Needs, mend: Callable[..., None] | None = None) -> Backward:
     launch, threads = functools.partial(extension().backward, _plan(problem, variant)), thread_counter(problem)
-    sums_bias = problem.rank < 3 or variant == volumes.DEPTHWISE
+    sums_bias = volumes.fold(problem).rank < 3 or variant == volumes.DEPTHWISE
     new_dx = allocator(problem, problem.input_shape) if needs[0] else None
     new_dw = allocator(problem, problem.weight_shape) if needs[1] else None
     new_db = allocator(problem, (problem.out_channels,)) if needs[2] and sums_bias else None
@@ -129,7 +135,7 @@ def _bind_backward(problem: Problem, variant: str, needs: Needs, mend: Callable[
 
 
 def _plan(problem: Problem, algorithm: str) -> object:
-    p = problem
+    p = volumes.fold(problem)
     axes = list(zip(p.in_size, p.out_size, p.kernel_size, p.stride, p.padding, p.dilation, strict=True))
     deep, down, across = [_NO_AXIS] * (3 - p.rank) + axes
     kinds = (DTYPES.index(p.dtype), PERS.index(p.per), p.whole, p.channels_last)

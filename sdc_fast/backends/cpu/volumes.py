@@ -5,7 +5,7 @@ A 2-D algorithm that runs on the slices of a volume keeps its name, and so its p
 
 import math
 
-from sdc_fast._core.problem import Problem
+from sdc_fast._core.problem import MAX_EXTENT, Problem
 from sdc_fast.backends.base import ceil_div
 from sdc_fast.backends.cpu import dense, depthwise
 from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, measure, reads
@@ -13,11 +13,15 @@ from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, measure, reads
 DEPTHWISE = "depthwise-3d"
 # The size of a chunk of slices, as in csrc/cpu/volume/slices.h.
 _CHUNK_FLOATS, _FLOATS_PER_WEIGHT = 2**19, 8
+_AXES = ("in_size", "out_size", "kernel_size", "stride", "padding", "dilation")
 
 
 def counts(problem: Problem, lanes: int) -> Counts:
     """Count the work of each algorithm that can take a 3-D problem, on vectors of ``lanes`` numbers."""
-    p, found = problem, _sliced(problem, lanes)
+    p = fold(problem)
+    if p.rank == 2:
+        return _flat(p, lanes)
+    found = _sliced(p, lanes)
     if p.dtype.itemsize < 4:
         found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
     if p.group_channels == p.group_filters == 1:
@@ -25,11 +29,26 @@ def counts(problem: Problem, lanes: int) -> Counts:
     return found
 
 
+def fold(problem: Problem) -> Problem:
+    """Return a 3-D problem that convolves along its depth alone as a 2-D one, with a slice in each row.
+
+    Any other problem comes back as it is.
+    """
+    p, area = problem, math.prod(problem.in_size[1:])
+    if p.rank < 3 or (*p.kernel_size[1:], *p.stride[1:], *p.padding[1:]) != (1, 1, 1, 1, 0, 0) or area > MAX_EXTENT:
+        return p
+    row = (area, area, 1, 1, 0, 1)
+    return p._replace(**{name: (getattr(p, name)[0], value) for name, value in zip(_AXES, row, strict=True)})
+
+
+def _flat(p: Problem, lanes: int) -> Counts:
+    return dense.counts(p, measure(p, lanes)) | depthwise.counts(p, lanes)
+
+
 def _slices(p: Problem, batch: int) -> Problem:
     """Return the problem of one 2-D call."""
-    axes = ("in_size", "out_size", "kernel_size", "stride", "padding", "dilation")
     per = "filter" if p.per == "sample" else p.per
-    return p._replace(**{name: getattr(p, name)[1:] for name in axes}, batch=batch, per=per)
+    return p._replace(**{name: getattr(p, name)[1:] for name in _AXES}, batch=batch, per=per)
 
 
 def _sliced(p: Problem, lanes: int) -> Counts:
@@ -51,9 +70,9 @@ def _sliced(p: Problem, lanes: int) -> Counts:
         "slice weight": weights * chunks * (chunks > 1) / lanes,
         "slice memory": max(inputs + outputs - CACHED_MAPS, 0) / lanes,
     }
-    each = dense.counts(flat, measure(flat, lanes)) | depthwise.counts(flat, lanes)
     return {
-        name: {kind: count * images / flat.batch for kind, count in work.items()} | own for name, work in each.items()
+        name: {kind: count * images / flat.batch for kind, count in work.items()} | own
+        for name, work in _flat(flat, lanes).items()
     }
 
 

@@ -22,14 +22,23 @@ FEW = DEPTHWISE_VOLUME.but(batch=1, channels=2, filters=2, groups=2)
         THIN.but(batch=5, size=(4, 120, 120), per="connection"),
         VOLUME.but(batch=65, per="sample", size=2),
         VOLUME.but(batch=130, per="sample", size=2, dtype=torch.bfloat16),
+        FEW.but(channels=150, filters=150, groups=150, size=(3, 9, 30), dtype=torch.bfloat16, **LAST),
+        DEPTHWISE_VOLUME.but(size=10),  # Sorted channels.
         FEW.but(size=(7, 50, 130), stride=(1, 2, 1)),
-        FEW.but(size=(40, 3, 3), kernel=(4, 1, 1), dilation=(3, 1, 1), stride=(2, 1, 1), padding=(11, 0, 0)),
+        FEW.but(size=(40, 3, 3), kernel=(4, 2, 1), dilation=(3, 1, 1), stride=(2, 1, 1), padding=(11, 0, 0)),
     ],
     ids=repr,
 )
 def test_volumes_that_are_cut_into_pieces_are_right(case):
     with builds.replacing(launch.extension(), thread_counter=lambda problem: lambda: 3):
         harness.check_variants("cpu", case)
+
+
+@pytest.mark.parametrize("layout", harness.LAYOUTS)
+@pytest.mark.parametrize(("case", "algorithm"), [(VOLUME, "winograd"), (DEPTHWISE_VOLUME, "depthwise")], ids=str)
+def test_a_kernel_along_the_depth_alone_takes_the_2d_algorithms(case, algorithm, layout):
+    case = case.but(kernel=(3, 1, 1), padding=(1, 0, 0), layout=layout, weight_layout=layout)
+    assert algorithm in harness.check_variants("cpu", case)
 
 
 def test_random_volumes_are_right():
