@@ -54,7 +54,7 @@ def variants(problem: Problem, which: Pass, multiprocessors: int) -> tuple[str, 
         first, second = (_occupancy(seen, tiling, problem.batch, multiprocessors) for tiling in sized.values())
         if second > first * SECOND_STYLE_COST:
             names.reverse()
-    if not winograd.takes(seen):
+    if not winograd.takes(seen) or (which == Pass.WEIGHT_GRADIENT and winograd.wastes_weight_units(seen)):
         return (*names, general)
     if general != "winograd":
         return (*names[:1], "winograd", general)

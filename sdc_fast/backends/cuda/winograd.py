@@ -37,6 +37,11 @@ def fills_panels(view: View) -> bool:
     return min(view.sources, view.targets) >= PANEL // 2
 
 
+def wastes_weight_units(view: View) -> bool:
+    """Say whether the weight gradient would use under a quarter of a unit, which is a panel by a panel."""
+    return max(view.sources, view.targets) < PANEL // 2
+
+
 def fills_tiles(view: View) -> bool:
     """Say whether the maps are large enough for that."""
     return min(view.rows.target, view.columns.target) > TILE // 2
