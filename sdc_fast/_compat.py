@@ -58,6 +58,9 @@ _cudnn_enabled = _find("_C._get_cudnn_enabled")
 _cudnn_benchmark = _find("_C._get_cudnn_benchmark")
 _float32_precision = _find("_C._get_fp32_precision_getter")
 
+# A view that autograd takes for a tensor of its own: (tensor, shape). Nothing else may hold that tensor.
+view_of_temporary = _find("ops.aten._unsafe_view")
+
 # Streams.
 raw_stream = _find_in_cuda_build("_C._cuda_getCurrentRawStream")
 stall_stream = _find("cuda._sleep")

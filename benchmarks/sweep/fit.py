@@ -10,11 +10,13 @@ close. The timings are kept: a later run times only the shapes that they lack, a
 import argparse
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
@@ -24,7 +26,7 @@ from benchmarks.sweep.shapes import Shape, shapes
 from benchmarks.sweep.steps import time_choices
 from sdc_fast.backends import cpu
 from sdc_fast.backends.base import Pass
-from sdc_fast.backends.cpu import rule
+from sdc_fast.backends.cpu import onednn, rule
 from sdc_fast.backends.cpu.work import Counts
 
 # Errors in the logarithm of a time count in proportion beyond this size, so that outliers do not decide the fit.
@@ -34,14 +36,15 @@ OUTLIER = 0.15
 MASKED_TOO_HIGH_WEIGHT, OURS_TOO_LOW_WEIGHT = 4.0, 1.5
 # An algorithm matters only where it is near the best. Elsewhere it counts this much.
 CONTENDER, FAR_BEHIND_WEIGHT = 2.0, 0.1
-# The choice is in doubt if `masked`'s estimate over ours lies between these.
-CLOSE = (0.5, 1.8)
+# The choice is in doubt unless `masked` is estimated to take this many times as long.
+CLOSE = 2.0
 # A shape below the floor is as bad as giving up a factor of e on this many, and worse the further below it is. Timings
 # are noisy, so that cost sets in gradually, between these shares of the floor's allowance.
 PENALTY, DEPTH_WEIGHT, RAMP = 4.0, 16.0, (0.5, 1.7)
-# A kind of layer with few close shapes keeps near the lead of all kinds.
-PULL = 30.0
-LEADS, OVERHEADS = [step / 50 for step in range(25, 100)], range(0, 150_001, 10_000)
+# A trait of few close shapes keeps its lead near 1.
+PULL = 300.0
+# For each kind of `masked`, the most shapes whose passes are timed: with a close forward pass, and with another.
+MAX_NEAR, MAX_FAR = 250, 80
 LARGE_ELEMENTS = 8e6
 ROUNDS = 30
 
@@ -106,15 +109,13 @@ def fit_prices(samples: Sequence[Sample], name: str) -> dict[str, list[float]]:
 
 
 class Race(NamedTuple):
-    """A close shape: the estimates, in nanoseconds, and what each choice turned out to be worth."""
+    """A close shape: the estimates, in nanoseconds, and how much more our kernels were worth than `masked`."""
 
-    kind: str
-    whole: bool
+    traits: list[str]
     training: bool
     ours: float
     masked: float
-    ours_worth: float
-    masked_worth: float
+    advantage: float
 
 
 def worth(seconds: float, baseline: float) -> float:
@@ -124,41 +125,49 @@ def worth(seconds: float, baseline: float) -> float:
     return gain - PENALTY * min(max(below, 0), 1) * (1 - DEPTH_WEIGHT * gain)
 
 
-def compare(shape: Shape) -> tuple[float, float, str]:
+def compare(shape: Shape) -> tuple[float, float]:
     return rule.compare(shape.problem(), (shape.training,) * 3)
 
 
 def is_close(shape: Shape) -> bool:
-    ours, masked, _ = compare(shape)
-    return CLOSE[0] < masked / ours < CLOSE[1] and cpu.refusal(shape.problem()) is None
+    ours, masked = compare(shape)
+    return masked < CLOSE * ours and cpu.refusal(shape.problem()) is None
 
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
-    ours, masked, kind = compare(shape)
-    ours_worth, masked_worth = (worth(seconds[name], seconds["baseline"]) for name in ("cpu", "masked"))
-    whole = shape.rate is None  # `masked` is then the baseline's own call, and any difference is noise.
-    return Race(kind, whole, shape.training, ours, masked, ours_worth, 0 if whole else masked_worth)
+    ours, masked = (worth(seconds.get(name, seconds["baseline"]), seconds["baseline"]) for name in ("cpu", "masked"))
+    return Race(rule.traits(shape.problem(), (shape.training,) * 3), shape.training, *compare(shape), ours - masked)
 
 
-def total_worth(races: Iterable[Race], lead: float, overheads: Sequence[float]) -> float:
-    return sum(r.ours_worth if lead * r.ours < r.masked + overheads[r.training] else r.masked_worth for r in races)
+def fit_leads(races: Sequence[Race]) -> tuple[dict[str, float], dict[str, list[float]]]:
+    """Return each trait's lead and each choice's overheads, by a logistic regression weighted by what is at stake."""
+    names = sorted({trait for race in races for trait in race.traits})
+    has = torch.tensor([[name in race.traits for name in names] for race in races], dtype=torch.float64)
+    estimates = torch.tensor([(race.ours, race.masked) for race in races], dtype=torch.float64)
+    advantage = torch.tensor([race.advantage for race in races], dtype=torch.float64)
+    training = torch.tensor([int(race.training) for race in races])
+    # All are logarithms. The overheads start at 10 us.
+    leads, overheads, slope = unknowns = [
+        torch.full(size, start, dtype=torch.float64, requires_grad=True)
+        for size, start in (((len(names),), 0), ((2, 2), math.log(1e4)), ((), 2))
+    ]
+    optimiser = torch.optim.LBFGS(unknowns, max_iter=500, line_search_fn="strong_wolfe")
 
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        ours, masked = (estimates + overheads.exp()[training]).log().unbind(1)
+        margins = (masked - ours - has @ leads) * slope.exp() * advantage.sign()
+        doubts = PULL * leads.square().sum() + (overheads - math.log(1e4)).square().sum()
+        total = doubts + (advantage.abs() * F.softplus(-margins)).sum()
+        total.backward()
+        return total
 
-def fit_leads(
-    races: Sequence[Race], kinds: Iterable[str], overheads_tried: Sequence[float]
-) -> tuple[dict[str, float], list[float]]:
-    """Return the lead for each kind, and the overheads of a forward pass and of a training step."""
-
-    def best_overheads(lead: float) -> list[float]:
-        parts = ([race for race in races if race.training == training] for training in (False, True))
-        return [max(overheads_tried, key=lambda ns: total_worth(part, lead, (ns, ns))) for part in parts]
-
-    def best_lead(some: Sequence[Race], overheads: Sequence[float], near: float) -> float:
-        return max(LEADS, key=lambda lead: total_worth(some, lead, overheads) - PULL * math.log(lead / near) ** 2)
-
-    common = max(LEADS, key=lambda lead: total_worth(races, lead, best_overheads(lead)) - math.log(lead) ** 2)
-    overheads = best_overheads(common)
-    return {kind: best_lead([r for r in races if r.kind == kind], overheads, common) for kind in kinds}, overheads
+    optimiser.step(loss)
+    nanoseconds = overheads.exp().round(decimals=-2).T.tolist()
+    return (
+        dict(zip(names, leads.exp().round(decimals=2).tolist(), strict=True)),
+        dict(zip(("cpu", "masked"), nanoseconds, strict=True)),
+    )
 
 
 def dumps(table: rule.Table) -> str:
@@ -170,6 +179,17 @@ def dumps(table: rule.Table) -> str:
         return "{\n" + ",\n".join(lines) + f"\n{'  ' * depth}}}"
 
     return block(dict(table), 0) + "\n"
+
+
+def informative(drawn: Iterable[Shape]) -> Iterator[Shape]:
+    """Favour the rare kinds of layer, and those on which `masked` is not far behind."""
+    seen: Counter[tuple[str, bool]] = Counter()
+    for shape in drawn:
+        ours, masked = compare(shape._replace(training=False))
+        group = (onednn.kind(shape.problem()), masked < CLOSE * ours)
+        seen[group] += 1
+        if seen[group] <= (MAX_NEAR if group[1] else MAX_FAR):
+            yield shape
 
 
 def with_large_maps(drawn: Iterable[Shape]) -> Iterator[Shape]:
@@ -200,14 +220,17 @@ def timed(path: Path, wanted: Iterable[Shape], timer: Callable[[Shape], Any]) ->
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--count", type=int, default=1800, help="shapes whose passes are timed")
-    parser.add_argument("--calls", type=int, default=4000, help="shapes among which the close ones are timed as calls")
+    parser.add_argument("--count", type=int, default=30_000, help="shapes among which some have their passes timed")
+    parser.add_argument(
+        "--calls", type=int, default=12_000, help="shapes among which close ones are timed as calls"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--times", type=Path, default=Path("runs/fit"), help="the folder that keeps the timings")
     parser.add_argument("--output", type=Path, default=rule.table_path())
     options = parser.parse_args(arguments)
     options.times.mkdir(parents=True, exist_ok=True)
-    passes = timed(options.times / "passes.jsonl", with_large_maps(shapes(options.seed, options.count)), time_passes)
+    wanted = with_large_maps(informative(shapes(options.seed, options.count)))
+    passes = timed(options.times / "passes.jsonl", wanted, time_passes)
     samples = [sample_of(shape, seconds) for shape, seconds in passes.items()]
     # What the shapes did not reach keeps its price.
     prices = rule.table()["prices"] | {
@@ -216,15 +239,9 @@ def main(arguments: list[str] | None = None) -> None:
     table = rule.table()
     table["prices"] = dict(sorted(prices.items()))  # The calls below run under the new prices.
     rule.our_times.cache_clear()
-    close = filter(is_close, shapes(options.seed, options.calls))
+    close = filter(is_close, shapes(options.seed + 1, options.calls))
     races = [race_of(*item) for item in timed(options.times / "calls.jsonl", close, time_choices).items()]
-    kinds = [name for name in table["prices"] if name.startswith("masked")]
-    fits = [
-        fit_leads([race for race in races if race.whole == whole], kinds, [0] if whole else OVERHEADS)
-        for whole in (False, True)
-    ]
-    table["leads"] = {kind: [leads[kind] for leads, _ in fits] for kind in kinds}
-    table["overheads"] = fits[0][1]
+    table["leads"], table["overheads"] = fit_leads(races)
     options.output.write_text(dumps(table))
     print(f"Fitted {options.output} to the passes of {len(samples)} shapes and the calls of {len(races)}")
 

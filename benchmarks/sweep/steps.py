@@ -80,7 +80,7 @@ def time_step(shape: Shape) -> dict[str, float]:
 
 
 def time_choices(shape: Shape) -> dict[str, float]:
-    """The same for "cpu", "masked" and the "baseline"."""
-    choices = ["cpu", "masked"]
+    """The same for "cpu" and the "baseline", and for "masked" where that is not level with the baseline anyway."""
+    choices = ["cpu", "masked"] if shape.per == "sample" else ["cpu"]
     with torch.set_grad_enabled(shape.training):
-        return _medians(_steps(shape, choices), choices, SECONDS, 3)
+        return _medians(_steps(shape, choices), choices, SECONDS, 5)

@@ -51,7 +51,7 @@ def decide(name: str, problem: Problem, needs: Needs, radii: Radii | None = None
 
 def native_mask(problem: Problem, weight_dtype: torch.dtype) -> Mask | None:
     """Return the CPU extension's way to mask a weight for `masked`, or None if it may not or cannot do that."""
-    if problem.device.type != "cpu" or problem.per != "filter" or problem.whole or "cpu" in _disabled():
+    if problem.device.type != "cpu" or problem.per == "sample" or problem.whole or "cpu" in _disabled():
         return None
     if backends.load("cpu").refusal(problem):
         return None

@@ -43,7 +43,9 @@ def variants(problem: Problem, which: Pass) -> Sequence[str]:
         return ("grouped",)
     # Folding copies the weight for each sample, which pays while a filter is small beside its output map.
     folds = problem.group_channels * problem.taps <= 4 * math.prod(problem.out_size) or problem.group_channels == 1
-    return ("grouped", "rings") if folds and problem.outer_ring > 0 else ("rings", "grouped")
+    # It also copies channels-last maps twice, which is more than one ring costs.
+    folds = folds and not (problem.channels_last and problem.outer_ring == 0)
+    return ("grouped", "rings") if folds else ("rings", "grouped")
 
 
 def plan_forward(problem: Problem, variant: str, faster_mask: Mask | None = None) -> Forward:
@@ -105,12 +107,12 @@ def forward(
     else:
         kernel = w.to(x.dtype) if problem.whole else _select(w, levels >= cutoffs, factors, x.dtype)
         guarded = problem.dtype == torch.float16 and torch.is_grad_enabled() and not problem.whole
-        if variant == "shared" and not guarded:
-            return _formatted(problem, aten.convolve(problem, x, kernel, bias))
+        fused, bias = (None, bias) if guarded else (bias, None)
         if variant == "shared":
-            y = aten.convolve(problem, x, kernel, None)
+            y = aten.convolve(problem, x, kernel, fused)
         else:
-            y = aten.convolve(problem, _fold(x), kernel.flatten(0, 1), None).reshape(problem.output_shape)
+            fused = None if fused is None else fused.repeat(problem.batch)
+            y = _unfold(aten.convolve(problem, _fold(x), kernel.flatten(0, 1), fused), problem.output_shape)
         if guarded:
             y = _without_empty_filters(problem, y, levels, rings)
     return _formatted(problem, y if bias is None else y + _per_map(problem, bias))
@@ -183,13 +185,15 @@ def _convolve_ring(problem: Problem, ring: int, x: Tensor, kernel: Tensor) -> Te
     return aten.convolve(problem._replace(kernel_size=tuple(kernel.shape[2:]), padding=padding), x, kernel, None)
 
 
-def _keep(maps: Tensor, kept: Tensor) -> Tensor:
-    return _keep_above(maps, kept.to(maps.dtype), 0)
+def _keep(values: Tensor, kept: Tensor) -> Tensor:
+    """Exporters and other devices may not know ReLU's backward pass."""
+    if is_traced() or values.device.type not in ("cpu", "cuda"):
+        return torch.where(kept, values, 0)
+    return _keep_above(values, kept.to(values.dtype), 0)
 
 
 def _select(w: Tensor, live: Tensor, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
-    kernel = torch.where(live, w, 0)
-    return (kernel if factors is None else kernel * factors).to(dtype)
+    return _keep((w if factors is None else w * factors).to(dtype), live)
 
 
 def _without_empty_filters(problem: Problem, maps: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
@@ -209,6 +213,11 @@ def _per_map(problem: Problem, bias: Tensor) -> Tensor:
 
 def _fold(maps: Tensor) -> Tensor:
     return maps.reshape(1, -1, *maps.shape[2:])
+
+
+def _unfold(maps: Tensor, shape: Sequence[int]) -> Tensor:
+    """A result may be no view, and `_formatted` would copy one."""
+    return maps.reshape(shape) if is_traced() else _compat.view_of_temporary(maps.contiguous(), shape)
 
 
 def _formatted(problem: Problem, result: Tensor) -> Tensor:

@@ -86,16 +86,18 @@ def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path
         assert math.isclose(rule.estimate(table["prices"]["direct"], work)[0], sum(work.values()), rel_tol=0.1)
 
 
-def test_each_kind_of_layer_gets_the_lead_that_separates_its_wins_from_its_losses():
-    def races(kind, level):
+def test_each_trait_gets_the_lead_that_separates_its_wins_from_its_losses():
+    def races(trait, level):
         """Our kernels are level with the baseline where they are estimated to be this many times as fast."""
-        gains = [step / 200 for step in range(100, 360)]
-        return [fit.Race(kind, False, True, 1e9, gain * 1e9, fit.worth(level / gain, 1), 0) for gain in gains]
+        gains = [step / 1000 for step in range(500, 2000)]
+        return [fit.Race([trait], True, 1e9, gain * 1e9, fit.worth(level / gain, 1)) for gain in gains]
 
-    leads, _ = fit.fit_leads(races("flattered", 1.5) + races("underrated", 0.8), ["flattered", "underrated"], [0])
-    assert 1.4 < leads["flattered"] <= 1.5 and 0.75 < leads["underrated"] < 1
+    leads, _ = fit.fit_leads(races("flattered", 1.5) + races("underrated", 0.8))
+    assert 1.4 < leads["flattered"] < 1.65 and 0.75 < leads["underrated"] < 0.9
 
 
-def test_both_choices_are_timed_beside_the_baseline(small_shapes):
+def test_masked_is_timed_beside_the_baseline_only_where_it_may_be_behind(small_shapes):
+    shape = next(shape for shape in shapes.shapes(0, 50) if shape.per == "sample")
     with clock_giving(1.0):
-        assert all(list(steps.time_choices(s)) == ["cpu", "masked", "baseline"] for s in shapes.shapes(0, 6))
+        assert list(steps.time_choices(shape)) == ["cpu", "masked", "baseline"]
+        assert list(steps.time_choices(shape._replace(per="filter"))) == ["cpu", "baseline"]

@@ -261,3 +261,11 @@ sdc_fast.SDConv2d(8, 8, 3)(torch.ones(1, 8, 5, 5)).sum().backward()
 assert not {"torch._dynamo", "torch._inductor", "sympy", "triton"} & (set(sys.modules) - before)
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_the_view_of_a_temporary_shares_its_memory_and_is_a_tensor_of_its_own_to_autograd():
+    x = torch.ones(6, requires_grad=True)
+    temporary = 2 * x
+    y = _compat.view_of_temporary(temporary, (2, 3))
+    assert y.data_ptr() == temporary.data_ptr() and not _compat.is_view(y)
+    assert torch.autograd.grad(y.mul_(3).sum(), x)[0].tolist() == [6] * 6

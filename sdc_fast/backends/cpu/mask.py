@@ -24,7 +24,7 @@ _WEIGHTS_FOR_THREADS = 2**15
 
 
 def plan(problem: Problem, weight_dtype: torch.dtype) -> masked.Mask:
-    """Plan for one radius a filter. Under autocast the weight's dtype is not the problem's."""
+    """Plan for radii that all samples share. Under autocast the weight's dtype is not the problem's."""
     launches = (
         _bind("weight", problem, weight_dtype, problem.dtype),
         _bind("weight gradient", problem, problem.dtype, weight_dtype),
@@ -43,7 +43,8 @@ def _bind(name: str, problem: Problem, source: torch.dtype, target: torch.dtype)
     shape, launch = problem.weight_shape, extension().mask
     admit, last = Gate(name, shape, source, problem.device), problem._replace(channels_last=True).memory_format
     ring_of_tap = rings_of_taps(problem.kernel_size, problem.device)
-    fixed = (DTYPES.index(source), DTYPES.index(target), *shape[:2], problem.taps, problem.outer_ring)
+    kinds = (DTYPES.index(source), DTYPES.index(target), problem.per == "connection")
+    fixed = (*kinds, *shape[:2], problem.taps, problem.outer_ring)
     threads: Callable[[], int] = torch.get_num_threads if math.prod(shape) >= _WEIGHTS_FOR_THREADS else lambda: 1
 
     def run(tensor: Tensor, levels: Tensor, rings: RingTable) -> Tensor:

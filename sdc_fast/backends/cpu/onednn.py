@@ -5,9 +5,9 @@ import math
 import torch
 
 from sdc_fast._core.problem import Problem
-from sdc_fast.backends import aten
-from sdc_fast.backends.base import ceil_div
-from sdc_fast.backends.cpu.work import Work
+from sdc_fast.backends import aten, masked
+from sdc_fast.backends.base import Pass, ceil_div
+from sdc_fast.backends.cpu.work import Work, is_ragged
 
 
 def has_narrow_products(problem: Problem) -> bool:
@@ -25,12 +25,14 @@ def kind(problem: Problem) -> str:
     """Name the set of prices for the problem."""
     p = problem
     if p.per == "sample":
-        return "masked per-sample"
+        return f"masked per-sample {masked.variants(p, Pass.FORWARD)[0]}"
     if _is_small(p):
         return f"masked small{' 3-D' * (p.rank == 3)}"
+    if p.group_channels == 1 < min(p.groups, p.group_filters):
+        return "masked multiplied"  # A depthwise layer with several filters a channel.
     layer = "dense" if p.groups == 1 else "depthwise" if p.group_channels == p.group_filters == 1 else "grouped"
     layout = "3-D" if p.rank == 3 else "channels-last" if p.channels_last else "contiguous"
-    return f"masked {layer} {layout}{' 16-bit' * has_narrow_products(p)}"
+    return f"masked {layer} {layout}{' 16-bit' * (has_narrow_products(p) and (p.rank < 3 or p.groups == 1))}"
 
 
 def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
@@ -38,16 +40,25 @@ def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
     # Depthwise layers have groups in the lanes.
     share = ceil_div(p.groups, lanes) / p.groups if w.channels == 1 else 1
     elements = w.inputs * w.channels + w.outputs * w.filters
+    rows, products = share * w.outputs / p.out_size[-1], share * w.reads * w.filters * w.channel_vectors
     return {
         "filter product": share * w.reads * w.channels * w.filter_vectors,
-        "channel product": share * w.reads * w.filters * w.channel_vectors,
+        "channel product": products,
+        "ragged product": products * is_ragged(p, lanes),
         "padded product": share * w.reads * w.channel_vectors * w.filter_vectors * (lanes if w.channels > 4 else 0),
         "padding product": share * (w.outputs * p.taps - w.reads) * w.channels * w.filter_vectors,
         "run": share * w.reads * (w.channel_vectors + w.filter_vectors),
         "input": share * w.inputs * w.channel_vectors,
         "output": share * w.outputs * w.filter_vectors,
-        "row": share * w.outputs / p.out_size[-1] * (w.channel_vectors + w.filter_vectors),
+        "row": rows * (w.channel_vectors + w.filter_vectors),
+        "row tap": rows * p.taps * w.channel_vectors * w.filter_vectors,
+        "row weight": rows * p.taps * w.channels * w.filter_vectors,
+        "image weight": p.batch * w.weights,
         "element": elements,
+        # A 1x1 kernel is a matrix product, which has its own code.
+        "spatial element": elements * (p.taps > 1),
+        "spatial call": p.taps > 1,
+        "reordered": elements * (not p.channels_last),
         "widening": elements * aten.needs_float32(p),
         "memory": w.uncached_maps,
         "weight": w.weights,
@@ -56,4 +67,21 @@ def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
         "mask call": not p.whole,
         "group": share * p.groups,
         "call": 1,
+        **_slow_paths(p, w, lanes),
     }
+
+
+def _slow_paths(p: Problem, w: Work, lanes: int) -> dict[str, float]:
+    """Where oneDNN has no kernel for a pass, it unfolds each group of each image and multiplies matrices."""
+    dilated = any(gap > 1 < size for gap, size in zip(p.dilation, p.kernel_size, strict=True))
+    # Its depthwise kernels take no more padding than the pixels that they hold in registers.
+    padded = p.padding[-1] > min(6 if lanes > 8 else 4, p.out_size[-1])
+    reasons = {
+        "unfolded": True,
+        "dilated": dilated,
+        "padded": padded,
+        "dilated, padded": dilated and padded,
+        "wide": p.kernel_size[-1] > 3,
+    }
+    work = {"column": w.outputs * p.taps * w.channels, "matrix": p.batch * p.groups}
+    return {f"{reason} {kind}": count * holds for reason, holds in reasons.items() for kind, count in work.items()}

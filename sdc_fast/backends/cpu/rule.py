@@ -1,12 +1,14 @@
 """The fixed rule: which algorithm takes a problem, and whether it beats torch's own convolution.
 
 The time of each pass is estimated as a sum of counts of work, each at its price. The prices, in the folder beside this
-file, are nanoseconds on two cores; only their ratios matter. ``python -m benchmarks.sweep.fit`` measures and fits them,
-and then, from whole calls on the layers where the two are close, the lead that our estimate needs over `masked`'s.
+file, are nanoseconds on two cores; only their ratios matter. Estimates err, and more so for some layers than for
+others, so ours needs a lead over `masked`'s that depends on the layer's traits. ``python -m benchmarks.sweep.fit``
+measures and fits both.
 """
 
 import functools
 import json
+import math
 from pathlib import Path
 from typing import TypedDict
 
@@ -16,7 +18,7 @@ from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import Needs, Pass
 from sdc_fast.backends.cpu import dense, depthwise, onednn, volumes
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
-from sdc_fast.backends.cpu.work import Counts, measure
+from sdc_fast.backends.cpu.work import Counts, is_ragged, measure, widths
 from sdc_fast.backends.ranks import planar
 
 # For each pass.
@@ -28,10 +30,10 @@ _UNMEASURED_GAIN = 8
 class Table(TypedDict):
     # For each algorithm and each kind of `masked`, and each of its kinds of work, a price in each pass.
     prices: dict[str, dict[str, list[float]]]
-    # For each kind of `masked`, the lead if it needs a mask, and if the kernel is whole.
-    leads: dict[str, list[float]]
-    # What the mask's small operations cost beyond the passes, with cold caches: in a forward pass, and in a step.
-    overheads: list[float]
+    # The lead that a layer needs is the product of those of its `traits`.
+    leads: dict[str, float]
+    # What a call costs beyond its passes, in a forward pass alone and in a step: with our kernels, and with `masked`.
+    overheads: dict[str, list[float]]
 
 
 def table_path() -> Path:
@@ -75,8 +77,8 @@ def variants(problem: Problem, which: Pass) -> tuple[str, ...]:
     return ranking(our_times(problem), which)
 
 
-def compare(problem: Problem, needs: Needs) -> tuple[float, float, str]:
-    """Estimate the nanoseconds of a forward pass and these gradients: ours, those of `masked`, and its prices' name."""
+def compare(problem: Problem, needs: Needs) -> tuple[float, float]:
+    """Estimate the nanoseconds of a forward pass and these gradients: ours, and those of `masked`."""
     passes = [which for which, needed in zip(Pass, (True, *needs), strict=False) if needed]
     ours = sum(our_times(problem)[variants(problem, which)[0]][which] for which in passes)
     kind, work = counts(problem).popitem()
@@ -84,13 +86,38 @@ def compare(problem: Problem, needs: Needs) -> tuple[float, float, str]:
     if kind not in table()["prices"]:
         kind = onednn.kind(problem._replace(dtype=torch.float32))
     masked = estimate(table()["prices"][kind], work)
-    return ours, sum(masked[which] for which in passes) / gain, kind
+    return ours, sum(masked[which] for which in passes) / gain
+
+
+def traits(problem: Problem, needs: Needs) -> list[str]:
+    """Name what has a bearing on how far the estimates for this call can be trusted."""
+    p, lanes = problem, LANES[instruction_set()]
+    algorithm = variants(p, Pass.WEIGHT_GRADIENT if any(needs) else Pass.FORWARD)[0]
+    found = {
+        "any": True,
+        algorithm: True,
+        onednn.kind(p): True,
+        f"{p.rank}-D": p.rank != 2,
+        "training": any(needs),
+        "whole": p.whole,
+        "16-bit": p.dtype.itemsize == 2,
+        "channels-last": p.channels_last,
+        "grouped": 1 < p.groups < max(p.in_channels, p.out_channels),
+        "narrow": min(widths(p)) < lanes,
+        "ragged": is_ragged(p, lanes),
+        "pointwise": p.taps == 1,
+        "oblong kernel": len(set(p.kernel_size)) > 1,
+        "strided": max(p.stride) > 1,
+        "dilated": max(p.dilation) > 1 and p.taps > 1,
+        "short rows": p.out_size[-1] < 7,
+    }
+    return [name for name, holds in found.items() if holds]
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
-    ours, masked, kind = compare(problem, needs)
-    overhead = 0 if problem.whole else table()["overheads"][any(needs)]
-    return ours * table()["leads"][kind][problem.whole] < masked + overhead
+    (ours, masked), overheads = compare(problem, needs), table()["overheads"]
+    lead = math.prod(table()["leads"].get(trait, 1) for trait in traits(problem, needs))
+    return (ours + overheads["cpu"][any(needs)]) * lead < masked + overheads["masked"][any(needs)]
 
 
 def _outruns_prices(problem: Problem, kind: str) -> bool:

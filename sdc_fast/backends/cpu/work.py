@@ -59,6 +59,15 @@ def measure(problem: Problem, lanes: int) -> Work:
     )
 
 
+def widths(p: Problem) -> tuple[int, ...]:
+    """Return what fills the lanes: a depthwise layer's groups, or a group's channels and filters."""
+    return (p.groups,) if p.group_channels == 1 < p.groups else (p.group_channels, p.group_filters)
+
+
+def is_ragged(p: Problem, lanes: int) -> bool:
+    return any(width % lanes for width in widths(p))
+
+
 def reads(p: Problem, axis: int) -> int:
     """Count the pairs of an output and a tap along an axis that do not fall on padding."""
     size, stride, total = p.in_size[axis], p.stride[axis], 0

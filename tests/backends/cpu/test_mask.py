@@ -19,7 +19,7 @@ def both_ways(case, weight_dtype=torch.float32):
     """Return a weight, and the native and the plain function that mask it."""
     torch.manual_seed(0)
     problem = problem_of(case)
-    levels = torch.rand(level_shape("filter", 1, problem.weight_shape))
+    levels = torch.rand(level_shape(case.per, 1, problem.weight_shape))
     rings = rate_table(0.7, problem.outer_ring, weight_dtype, problem.device)
     return (
         torch.randn(problem.weight_shape).to(weight_dtype),
@@ -34,6 +34,7 @@ def both_ways(case, weight_dtype=torch.float32):
     "case",
     [
         CASE,
+        CASE.but(per="connection"),
         CASE.but(channels=13, groups=13),
         CASE.but(rank=1, size=9, kernel=7),
         CASE.but(rank=3, size=4, kernel=3),

@@ -70,4 +70,4 @@ def test_every_algorithm_and_every_kind_of_masked_layer_has_prices():
     rng = random.Random(0)
     for _ in range(60):
         problem = problem_of(harness.acceptable("cpu", harness.random_case(rng), "cpu"))
-        assert min(rule.compare(problem, STEP)[:2]) > 0
+        assert min(rule.compare(problem, STEP)) > 0
