@@ -42,6 +42,7 @@ struct Rect {
   Span rows, cols;
 
   Index area() const { return checked_size({rows.size(), cols.size()}); }
+  bool operator==(Rect other) const { return rows == other.rows && cols == other.cols; }
   Rect operator&(Rect other) const { return {rows & other.rows, cols & other.cols}; }
   Rect operator|(Rect other) const { return {rows | other.rows, cols | other.cols}; }
 };

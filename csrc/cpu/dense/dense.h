@@ -11,7 +11,7 @@ namespace sdc {
 class Dense {
  public:
   // `work(radius)` is the multiplications for one pixel of one connection. A kernel that `picks` the live filters
-  // wherever they lie has them sorted only if that is free. If tasks divide the panels into `parts`, each part is
+  // wherever they lie gains far less from sorting them. If tasks divide the panels into `parts`, each part is
   // sorted by itself: they then have equal work, and write to different cache lines.
   template <class Work>
   Dense(const Problem& problem, bool transposed, bool picks, Index parts, Work work)
@@ -23,7 +23,7 @@ class Dense {
         width(transposed ? p.group_channels : p.group_filters),
         taps(p) {
     // Sorting channels-last maps takes a copy and shuffles, in which time this many multiplications are done.
-    const double price = !p.y.interleaved() ? 0 : picks ? HUGE_VAL : 2.0 * kLanes / p.group_channels;
+    const double price = p.y.interleaved() ? (picks ? 10.0 : 2.0) * kLanes / p.group_channels : 0;
     const Index part = transposed ? depth : ceil_div(panels(), parts) * kPanel;
     orders_.reserve(p.groups);
     for (Index group = 0; group < p.groups; ++group) {

@@ -18,6 +18,16 @@ struct Run {
   Index a, b, depth;
 };
 
+// Adds a run to a list, as part of the last one if it follows on. Its steps are so far apart in each operand.
+SDC_INLINE void append(std::vector<Run>& runs, Run run, Index a_stride, Index b_stride) {
+  Run* last = runs.empty() ? nullptr : &runs.back();
+  if (last && last->a + last->depth * a_stride == run.a && last->b + last->depth * b_stride == run.b) {
+    last->depth += run.depth;
+  } else {
+    runs.push_back(run);
+  }
+}
+
 template <int Rows, int Vectors>
 struct Tile {
   Vec sums[Rows][Vectors] = {};
@@ -46,17 +56,24 @@ struct Tile {
   }
 };
 
-// Calls `f` with the rows, and the vectors that `columns` need, as compile-time constants.
+// Cuts the rows into tiles, and calls `f(height, vectors, rows)` for those of each height. The first two are
+// compile-time constants. Tiles differ by at most one row, since a short last tile would wait on its own sums.
 template <class F>
-SDC_INLINE void with_tile_shape(Index rows, Index columns, F f) {
-  with_constant<2, 1>(columns > kLanes ? 2 : 1, [&](auto vectors) SDC_LAMBDA {
-    const auto call = [&](auto constant) SDC_LAMBDA { f(constant, vectors); };
-    if constexpr (kTileRows == 8) {
-      with_constant<8, 7, 6, 5, 4, 3, 2, 1>(rows, call);
-    } else {
-      with_constant<6, 5, 4, 3, 2, 1>(rows, call);
-    }
-  });
+SDC_INLINE void for_each_tile_shape(Span rows, Index columns, F f) {
+  const Index count = rows.size(), tiles = ceil_div(count, kTileRows);
+  Index height = kTileRows;
+  while ((height - 1) * tiles >= count) --height;
+  Span part{rows.begin, rows.begin + (count - tiles * (height - 1)) * height};
+  for (; !part.empty(); part = {part.end, rows.end}, --height) {
+    with_constant<2, 1>(columns > kLanes ? 2 : 1, [&](auto vectors) SDC_LAMBDA {
+      const auto call = [&](auto constant) SDC_LAMBDA { f(constant, vectors, part); };
+      if constexpr (kTileRows == 8) {
+        with_constant<8, 7, 6, 5, 4, 3, 2, 1>(height, call);
+      } else {
+        with_constant<6, 5, 4, 3, 2, 1>(height, call);
+      }
+    });
+  }
 }
 
 // How a product reads its first operand.
@@ -76,7 +93,8 @@ struct Product {
   Index run_count;
   bool accumulate;
   Lookahead* ahead = nullptr;
-  const int* picks = nullptr;
+  const Index* picks = nullptr;
+  const Index* result_rows = picks;  // For a result whose rows are not the same.
 };
 
 template <Form form, int Rows, int Vectors>
@@ -84,19 +102,20 @@ __attribute__((noinline)) void multiply_tiles(const Product& product, Span rows)
   const Product p = product;
   for (Index first = rows.begin; first < rows.end; first += Rows) {
     Lookahead::Lines ahead = p.ahead ? p.ahead->take(p.runs->depth / 2) : Lookahead::Lines::one(p.b);
+    const auto picked = [&](const Index* list, int row)
+                            SDC_LAMBDA { return form == Form::kTransposed && list ? list[first + row] : first + row; };
+    const auto result = [&](int row) SDC_LAMBDA { return p.c + picked(p.result_rows, row) * kPanel; };
     Index places[Rows];
-    SDC_UNROLL for (int row = 0; row < Rows; ++row) {
-      places[row] = form == Form::kTransposed && p.picks ? p.picks[first + row] : first + row;
-    }
+    SDC_UNROLL for (int row = 0; row < Rows; ++row) places[row] = picked(p.picks, row);
     if (p.accumulate) {  // The sums may have to come from beyond the L2 cache.
       SDC_UNROLL for (int row = 0; row < Rows; ++row) {
-        SDC_UNROLL for (int i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(p.c + places[row] * kPanel + i);
+        SDC_UNROLL for (int i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(result(row) + i);
       }
     }
     Tile<Rows, Vectors> tile;
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
       const float *a = p.a + run->a + (form == Form::kTransposed ? 0 : first * p.stride), *b = p.b + run->b;
-      const int* pick = p.picks;
+      const Index* pick = p.picks;
       const auto add_step = [&]() SDC_LAMBDA {
         if constexpr (form == Form::kPicked) {
           const Index step = *pick++;
@@ -111,22 +130,15 @@ __attribute__((noinline)) void multiply_tiles(const Product& product, Span rows)
       if (run->depth % 2) add_step();
       SDC_ROLLED for (Index pairs = run->depth / 2; pairs > 0; --pairs) ahead.fetch_next(), add_step(), add_step();
     }
-    tile.write([&](int row) SDC_LAMBDA { return p.c + places[row] * kPanel; }, p.accumulate);
+    tile.write(result, p.accumulate);
   }
 }
 
-// Tiles differ by at most one row, since a short last tile would wait on its own sums.
 template <Form form>
 void multiply(const Product& product, Index rows, Index columns) {
-  const Index tiles = ceil_div(rows, kTileRows);
-  Index height = kTileRows;
-  while ((height - 1) * tiles >= rows) --height;
-  const Index tall = (rows - tiles * (height - 1)) * height;
-  const auto run = [&](Index tile_rows, Span span) {
-    with_tile_shape(tile_rows, columns, [&](auto r, auto v) { multiply_tiles<form, r(), v()>(product, span); });
-  };
-  run(height, {0, tall});
-  if (tall < rows) run(height - 1, {tall, rows});
+  for_each_tile_shape({0, rows}, columns, [&](auto height, auto vectors, Span span) {
+    multiply_tiles<form, height(), vectors()>(product, span);
+  });
 }
 
 }  // namespace sdc

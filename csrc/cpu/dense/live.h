@@ -9,7 +9,7 @@ namespace sdc::winograd {
 // `count` steps, which are in the `list`, or follow on from `first` if there is none.
 struct Picks {
   Index first, count;
-  const int* list;
+  const Index* list;
 };
 
 class LiveSteps {
@@ -20,7 +20,7 @@ class LiveSteps {
     for (Index group = 0; group < d.p.groups; ++group) {
       for (const Index ring : {Index{0}, d.p.outer_ring()}) {
         starts_.push_back(steps_.size());
-        for (int slot = 0; slot < d.depth; ++slot) {
+        for (Index slot = 0; slot < d.depth; ++slot) {
           if (d.order(group).radius(slot) >= ring) steps_.push_back(slot);
         }
       }
@@ -31,15 +31,15 @@ class LiveSteps {
   // Those among `steps` that have a live tap: in the outer ring, or anywhere.
   Picks within(Index group, bool outer, Span steps) const {
     if (starts_.empty()) return {steps.begin, steps.size(), nullptr};
-    const int *begin = steps_.data() + starts_[2 * group + outer],
-              *end = steps_.data() + starts_[2 * group + outer + 1];
+    const Index *begin = steps_.data() + starts_[2 * group + outer],
+                *end = steps_.data() + starts_[2 * group + outer + 1];
     begin = std::lower_bound(begin, end, steps.begin), end = std::lower_bound(begin, end, steps.end);
     if (begin == end) return {};
     return {*begin, end - begin, end[-1] - *begin < end - begin ? nullptr : begin};
   }
 
  private:
-  std::vector<int> steps_;  // Ascending, for each group and each of the two rings.
+  std::vector<Index> steps_;  // Ascending, for each group and each of the two rings.
   std::vector<Index> starts_;
 };
 

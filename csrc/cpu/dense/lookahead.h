@@ -57,7 +57,7 @@ class Lookahead {
   SDC_INLINE Lines take(Index most) {
     if (next_ == end_) return Lines::one(this);
     if ((due_ += each_) > most + each_) catch_up(most);
-    return next_ == end_ ? Lines::one(this) : advance(std::min(due_, most));
+    return next_ == end_ ? Lines::one(this) : advance(std::clamp<Index>(most, 1, due_));
   }
 
   void clear() { runs_.clear(), next_ = end_ = done_ = lines_ = each_ = due_ = 0; }

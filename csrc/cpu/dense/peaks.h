@@ -20,23 +20,6 @@ SDC_INLINE void for_each_vector_of_pixels(const Maps& maps, Rect rect, F f) {
   }
 }
 
-// Returns a vector whose lane i combines all the lanes of `v[i]`. Each round halves the vectors, and the lanes that
-// each of the first ones still has.
-template <class V, class Combine>
-SDC_INLINE V fold_lanes(V (&v)[kLanes], Combine combine) {
-  const auto fold = [&](auto even, auto odd, int pairs) SDC_LAMBDA {
-    SDC_UNROLL for (int i = 0; i < pairs; ++i) {
-      const Vec a = bits_as<Vec>(v[2 * i]), b = bits_as<Vec>(v[2 * i + 1]);
-      v[i] = combine(bits_as<V>(shuffle<decltype(even)>(a, b)), bits_as<V>(shuffle<decltype(odd)>(a, b)));
-    }
-  };
-  fold(WithinQuads<0, 2, 4, 6>{}, WithinQuads<1, 3, 5, 7>{}, kLanes / 2);
-  fold(WithinQuads<0, 2, 4, 6>{}, WithinQuads<1, 3, 5, 7>{}, kLanes / 4);
-  if constexpr (kLanes >= 8) fold(AlternateQuads<0>{}, AlternateQuads<1>{}, kLanes / 8);
-  if constexpr (kLanes >= 16) fold(AlternateQuads<0>{}, AlternateQuads<1>{}, kLanes / 16);
-  return v[0];
-}
-
 // Magnitudes are held as their bits, whose order is theirs, with NaN the largest.
 class Peaks {
  public:

@@ -56,9 +56,10 @@ struct Division {
   }
 };
 
-// Runs `run(task, next, weights)` for each task. `next` is what the same thread most likely takes afterwards.
-template <class Pack, class Run>
-void for_each_task(const Dense& d, const Division& s, Index panel_floats, Pack pack, Run run) {
+// Each thread gets a `run` from `start()`, and calls `run(task, next, weights)` for each of its tasks. `next` is what
+// the same thread most likely takes afterwards.
+template <class Pack, class Start>
+void for_each_task(const Dense& d, const Division& s, Index panel_floats, Pack pack, Start start) {
   const Index threads = d.p.threads, groups = d.p.groups, count = s.grid.count() * groups * s.parts;
   const Index part_panels = ceil_div(d.panels(), s.parts);
   // Each thread has a stretch of the regions, since neighbouring groups and sheets share cache lines.
@@ -72,6 +73,7 @@ void for_each_task(const Dense& d, const Division& s, Index panel_floats, Pack p
   const Panels shared(d, s.packs_ahead && !each, threads, panel_floats, pack);
   parallel_workers(threads, count, [&](Tasks& tasks) {
     const Panels own(d, s.packs_ahead && each, 1, panel_floats, pack);
+    auto run = start();
     for (; !tasks.done(); tasks.next()) {
       const PanelTask task = task_at(tasks.current());
       if (!task.panels.empty()) run(task, task_at(tasks.current() + threads), each ? own : shared);
@@ -85,7 +87,7 @@ struct GradientBlock {
   Span steps, panels;
 
   Span slots() const { return {panels.begin * kPanel, panels.end * kPanel}; }
-  Index tap_stride() const { return spread(steps.size() * kPanel); }
+  Index tap_stride() const { return round_up(spread(steps.size() * kPanel), kPanel); }
 };
 
 // Runs `task(block, regions, sums)` over a weight gradient: blocks of at most `side` channels by `side` filters,

@@ -49,7 +49,7 @@ class Pass {
       write_results(source, task.panels, weights,
                     [&](Lookahead& ahead) { expect_source(ahead, next.group, next.region, live_lanes(next.group)); });
     };
-    for_each_task(d_, division_, panel_floats(), PackPanel{*this}, run);
+    for_each_task(d_, division_, panel_floats(), PackPanel{*this}, [&] { return run; });
   }
 
   // Writes the weight gradient, and the input gradient if asked.

@@ -19,6 +19,8 @@ _TILES: dict[Sizes, tuple[tuple[int, int], ...]] = {
     **{(h, w): (_LINES[h], _LINES[w]) for h, w in ((5, 5), (7, 7), (1, 3), (1, 5), (1, 7), (3, 1), (5, 1), (7, 1))},
 }
 _WEIGHT_GRADIENT_TILES = {**_TILES, (5, 5): ((4, 8), (2, 6))}
+# `direct` reads so many float32 planes where they lie.
+_FEW_PLANES = 8
 
 
 def counts(problem: Problem, work: Work) -> Counts:
@@ -68,26 +70,44 @@ def _shared(p: Problem, w: Work) -> dict[str, float]:
 
 
 def _direct(p: Problem, w: Work, packings: int) -> dict[str, float]:
+    lanes = w.lanes
     # A region copies its halo too. The weight gradient's are about 11 pixels a side.
     axes = zip(p.kernel_size, p.dilation, p.stride, p.out_size, strict=True)
     halo = math.prod(min(k, 1 + d * (k - 1) / (11 * s)) if size > 11 else 1 for k, d, s, size in axes)
-    # The input gradient pads the output gradient. Pixels that share a tile take each other's taps, even on padding.
+    # The input gradient pads its copy of the output gradient.
     axes = zip(p.kernel_size, p.dilation, p.stride, p.in_size, strict=True)
     padded = p.batch * p.groups * math.prod((size + min(d, size) * (k - 1)) / s for k, d, s, size in axes)
-    unused = max(w.inputs * p.taps / math.prod(p.stride) - w.reads, 0)
+    copies_x, copies_dy = (
+        p.dtype != torch.float32 or not (p.channels_last or count <= _FEW_PLANES) for count in (w.channels, w.filters)
+    )
+    filter_dots, channel_dots = _takes_dots(w.filters, w.channels, lanes), _takes_dots(w.channels, w.filters, lanes)
+    # With few channels, the weight gradient multiplies the padding too, but fills its tiles.
+    joins_taps = w.channels < (8 if lanes == 16 else 6) and p.taps > 1
+    weight_reads = w.outputs * p.taps if joins_taps else w.reads
     return _shared(p, w) | {
-        "padded gradient": padded * w.filter_vectors,
-        "padding product": unused * w.filters * w.channel_vectors,
-        "filter product": w.reads * w.channels * w.filter_vectors,
-        "channel product": w.reads * w.filters * w.channel_vectors,
-        "filter panel": w.reads * w.channels * w.filter_panels,
-        "channel panel": w.reads * w.filters * w.channel_panels,
-        "filter run": w.reads * w.filter_panels,
+        "copied input": w.inputs * w.channel_vectors * copies_x,
+        "halo": w.inputs * w.channel_vectors * (halo - 1) * copies_x,
+        "padded gradient": padded * w.filter_vectors * copies_dy,
+        "partial input": w.inputs * (w.channels % lanes > 0),
+        "partial output": w.outputs * (w.filters % lanes > 0),
+        "filter product": w.reads * w.channels * w.filter_vectors * (not filter_dots),
+        "channel product": w.reads * w.filters * w.channel_vectors * (not channel_dots),
+        "weight product": weight_reads * w.channels * w.filter_vectors,
+        "filter panel": w.reads * w.channels * w.filter_panels * (not filter_dots),
+        "channel panel": w.reads * w.filters * w.channel_panels * (not channel_dots),
+        "weight panel": weight_reads * w.channels * w.filter_panels,
+        "filter dot": w.reads * w.filters * w.channel_vectors * filter_dots,
+        "channel dot": w.reads * w.channels * w.filter_vectors * channel_dots,
+        "filter run": w.reads * w.filter_panels * (not joins_taps),
         "channel run": w.reads * w.channel_panels,
-        "halo": w.inputs * w.channel_vectors * (halo - 1),
         "filter weight": packings * p.groups * p.taps * w.channels * w.filter_vectors,
         "channel weight": packings * p.groups * p.taps * w.filters * w.channel_vectors,
     }
+
+
+def _takes_dots(width: int, depth: int, lanes: int) -> bool:
+    """Mirrors `direct::takes_dots`: a result this narrow has the channels that it sums over in the lanes."""
+    return width <= min(4 if lanes == 16 else 3, lanes // 2) and depth >= 3 * width + 2
 
 
 def _points(p: Problem, tile: tuple[tuple[int, int], ...], size: tuple[int, ...]) -> int:

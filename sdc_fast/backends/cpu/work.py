@@ -27,6 +27,7 @@ class Work(NamedTuple):
     uncached_maps: int
     weights: int
     uncached_weights: int
+    lanes: int
 
     @property
     def channel_panels(self) -> int:
@@ -56,6 +57,7 @@ def measure(problem: Problem, lanes: int) -> Work:
         max(maps - CACHED_MAPS, 0),
         weights,
         max(weights - CACHED_WEIGHTS, 0),
+        lanes,
     )
 
 

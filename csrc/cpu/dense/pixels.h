@@ -1,0 +1,298 @@
+// The product of a direct convolution. Its rows are pixels, which may lie anywhere, and each step of its sum is one
+// channel under one tap. Tables hold the offsets of both, so the same loop reads and writes every layout.
+#pragma once
+
+#include "dense.h"
+#include "source.h"
+
+namespace sdc::direct {
+
+// Where a pixel lies in the source and in the result.
+struct Pixel {
+  Index source, result;
+};
+
+// Each run starts at `steps[run.a]` and at `weights[run.b]`.
+struct PixelProduct {
+  const float *source, *weights;
+  float* result;
+  Index columns;      // Of the result. Nothing beyond them is touched.
+  const float* bias;  // What the sums are added to, or null for the result itself.
+  const Pixel* pixels = nullptr;
+  const Index* steps = nullptr;
+  const Run* runs = nullptr;
+  Index run_count = 0;
+};
+
+// Writes the last vector of each row, of which only `count` lanes exist.
+__attribute__((noinline)) inline void write_ends(const PixelProduct& p, const Pixel* pixels, const Vec* sums,
+                                                 Index rows, Index lane) {
+  const Index count = p.columns - lane;
+  float* const result = p.result + lane;
+  if (p.bias) {
+    const Vec bias = load(p.bias + lane);
+    for (Index row = 0; row < rows; ++row) write_first(result + pixels[row].result, sums[row] + bias, count);
+    return;
+  }
+  Vec totals[kTileRows];  // All are read first: a load would wait for the masked store before it, which it overlaps.
+  for (Index row = 0; row < rows; ++row) totals[row] = sums[row] + read_first(result + pixels[row].result, count);
+  for (Index row = 0; row < rows; ++row) write_first(result + pixels[row].result, totals[row], count);
+}
+
+template <int Rows, int Vectors>
+__attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span) {
+  for (const Pixel* pixels = p.pixels + span.begin; pixels < p.pixels + span.end; pixels += Rows) {
+    const float* rows[Rows];
+    SDC_UNROLL for (int row = 0; row < Rows; ++row) rows[row] = opaque(p.source + pixels[row].source);
+    Tile<Rows, Vectors> tile;
+    for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
+      const Index *step = p.steps + run->a, *end = step + run->depth;
+      const float* b = p.weights + run->b;
+      const auto add_step = [&]() SDC_LAMBDA {
+        tile.add_step([&, at = *step++](int row) SDC_LAMBDA { return rows[row][at]; }, b);
+        b += kPanel;
+      };
+      if (run->depth % 2) add_step();
+      SDC_ROLLED while (step < end) add_step(), add_step();
+    }
+    SDC_UNROLL for (int v = 0; v < Vectors; ++v) {
+      if (v == Vectors - 1 && p.columns < Vectors * kLanes) {
+        Vec ends[Rows];
+        SDC_UNROLL for (int row = 0; row < Rows; ++row) ends[row] = tile.sums[row][v];
+        write_ends(p, pixels, ends, Rows, v * kLanes);
+        break;
+      }
+      float* const result = p.result + v * kLanes;
+      const float* const bias = p.bias ? p.bias + v * kLanes : nullptr;
+      SDC_UNROLL for (int row = 0; row < Rows; ++row) {
+        float* to = result + pixels[row].result;
+        store(to, tile.sums[row][v] + load(bias ? bias : to));
+      }
+    }
+  }
+}
+
+// A result of very few channels would leave most lanes idle. Then each step is instead a vector of source channels,
+// which meets one vector of weights for each column, and the lanes are added up at the end.
+constexpr int kDotColumns = kRegisters == 32 ? 4 : 3;
+
+inline bool takes_dots(const Dense& d) {
+  return d.width <= std::min(kDotColumns, kLanes / 2) && d.depth >= 3 * d.width + 2;
+}
+
+template <int Columns>
+__attribute__((noinline)) void dot_pixels(const PixelProduct& p, Span span) {
+  constexpr int kRows = Columns <= kDotColumns / 2 ? 8 : 4, kFolds = ceil_div(kRows * Columns, kLanes);
+  for (Index first = span.begin; first < span.end; first += kRows) {
+    const Pixel* pixels = p.pixels + first;
+    const Index count = std::min<Index>(kRows, span.end - first);
+    const float* rows[kRows];  // A short tile repeats its first pixel.
+    SDC_UNROLL for (int row = 0; row < kRows; ++row) rows[row] =
+        opaque(p.source + pixels[row < count ? row : 0].source);
+    Vec sums[kFolds][kLanes] = {};
+    for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
+      const float* b = p.weights + run->b;
+      for (const Index *step = p.steps + run->a, *end = step + run->depth; step < end; ++step, b += Columns * kLanes) {
+        SDC_UNROLL for (int i = 0; i < kRows * Columns; ++i) {
+          sums[i / kLanes][i % kLanes] += load(rows[i / Columns] + *step) * load(b + i % Columns * kLanes);
+        }
+      }
+    }
+    float totals[kFolds * kLanes];
+    SDC_UNROLL for (int i = 0; i < kFolds; ++i) {
+      store(totals + i * kLanes, fold_lanes(sums[i], [](Vec a, Vec b) SDC_LAMBDA { return a + b; }));
+    }
+    for (Index row = 0; row < count; ++row) {
+      float* to = p.result + pixels[row].result;
+      SDC_UNROLL for (int col = 0; col < Columns; ++col) to[col] =
+          totals[row * Columns + col] + (p.bias ? p.bias : to)[col];
+    }
+  }
+}
+
+// How a panel of weights is packed: as [tap][step][floats], where a step stands for so many source channels.
+struct Packing {
+  Index channels, floats, steps, tap_stride;
+
+  // With few steps the taps follow each other, so that one run takes many.
+  explicit Packing(const Dense& d)
+      : channels(takes_dots(d) ? kLanes : 1),
+        floats(takes_dots(d) ? d.width * kLanes : kPanel),
+        steps(ceil_div(d.depth, channels)),
+        tap_stride(steps <= 32 ? steps * floats : spread(steps * floats)) {}
+
+  bool dots() const { return channels > 1; }
+
+  void pack(const Dense& d, Index group, Index panel, float* to) const {
+    if (d.live_columns(group, panel, 0) == 0) return;
+    // In pieces, so that selecting finds them in the L1 cache.
+    const Index depth = d.live_depth(group, 0), taps = d.p.taps();
+    const Index piece = dots() ? kLanes : round_up(ceil_div(kDepth, taps), kLanes), stride = spread(kLanes * kPanel);
+    const Scratch square({dots(), taps, stride});
+    for (Index first = 0; first < depth; first += piece) {
+      const Span part{first, std::min(first + piece, depth)};
+      d.load_panel(group, panel, part, dots() ? +square : to + first * kPanel, dots() ? stride : tap_stride);
+      for (Index tap = 0; dots() && tap < taps; ++tap) {
+        Vec v[kLanes];
+        for (int i = 0; i < kLanes; ++i) v[i] = i < part.size() ? load(square + tap * stride + i * kPanel) : Vec{};
+        transpose_square(v);
+        std::memcpy(to + tap * tap_stride + first * d.width, v, floats * sizeof(float));
+      }
+    }
+  }
+};
+
+// The strides of the result, and where the region starts in it.
+struct Target {
+  Index image, row, pixel;
+  Rect rect;
+};
+
+// The tables for one phase of a region. Pixels whose same taps reach inside the image form a patch, which skips the
+// rest.
+class PhasePlan {
+ public:
+  PhasePlan(const Dense& d, const Phase& down, const Phase& across, Index images, const Layout& source,
+            const Target& result)
+      : packing_(d), pixels_(new Pixel[images * down.count * across.count]) {
+    const std::vector<Span> rows = results_of_taps(down, d.source.height),
+                            cols = results_of_taps(across, d.source.width);
+    list_taps(d, down, across, rows, cols, source);
+    // One row of a tile takes as long as this many, which hide each other's latency.
+    const Index least = d.width > kLanes ? kTileRows / 2 : kTileRows;
+    const auto cost = [&](const Patch& patch) { return std::max(patch.pixels.size(), least) * patch.taps.area(); };
+    Index count = 0;
+    for (Span xs{0, 0}; (xs = next_alike(cols, xs.end, across.count)).size();) {
+      const Span col_taps = across.taps_within(xs.begin, d.source.bounds().cols);
+      for (Span ys{0, 0}; (ys = next_alike(rows, ys.end, down.count)).size();) {
+        const Patch patch{{count, count + images * ys.size() * xs.size()},
+                          {down.taps_within(ys.begin, d.source.bounds().rows), col_taps}};
+        list_pixels(down, across, images, {ys, xs}, source, result, &pixels_[count]);
+        count = patch.pixels.end;
+        // A copy has the padding, so small patches can take each other's taps.
+        if (source.copied() && !patches_.empty()) {
+          const Patch both{patches_.back().pixels | patch.pixels, patches_.back().taps | patch.taps};
+          if (cost(both) <= cost(patches_.back()) + cost(patch)) {
+            patches_.back() = both;
+            continue;
+          }
+        }
+        patches_.push_back(patch);
+      }
+    }
+  }
+
+  // Adds one panel's share of some rings to the product's result, or to its bias if it has one.
+  void multiply(const Dense& d, Index group, Index panel, Span rings, PixelProduct product) {
+    const float* const bias = product.bias;
+    const Index columns = product.columns;
+    // The rings from this one on leave the second vector of the panel dead, and those from the next the first too.
+    Index narrow = rings.begin, dead;
+    while (narrow < rings.end && d.live_columns(group, panel, narrow) > kLanes) ++narrow;
+    for (dead = narrow; dead < rings.end && d.live_columns(group, panel, dead) > 0;) ++dead;
+    product.pixels = pixels_.get(), product.steps = steps_.data();
+    for (const Patch& patch : patches_) {
+      Index depth = 0;
+      const auto flush = [&] {
+        if (!depth && !product.bias) return;
+        product.runs = runs_.data(), product.run_count = runs_.size();
+        if (packing_.dots()) {
+          with_constant<1, 2, 3, kDotColumns>(d.width, [&](auto width) { dot_pixels<width()>(product, patch.pixels); });
+        } else {
+          for_each_tile_shape(patch.pixels, product.columns, [&](auto rows, auto vectors, Span span) {
+            multiply_pixels<rows(), vectors()>(product, span);
+          });
+        }
+        runs_.clear(), depth = 0, product.bias = nullptr;
+      };
+      const auto add_rings = [&](Span some) {
+        for (const Tap& tap : taps_) {
+          if (!some.has(tap.ring) || !patch.taps.rows.has(tap.row) || !patch.taps.cols.has(tap.col)) continue;
+          const Index channels = d.live_depth(group, tap.ring),
+                      live = packing_.dots() ? ceil_div(channels, kLanes) : channels;
+          for (Index step = 0; step < live; step += kDepth) {
+            const Run run{tap.first + step, tap.number * packing_.tap_stride + step * packing_.floats,
+                          std::min(kDepth, live - step)};
+            if (depth + run.depth > 2 * kDepth) flush();
+            append(runs_, run, 1, packing_.floats);
+            depth += run.depth;
+          }
+        }
+        flush();
+      };
+      product.bias = bias, product.columns = columns;
+      if (columns > kLanes) add_rings({rings.begin, narrow});
+      product.columns = std::min<Index>(columns, kLanes);
+      if (columns <= kLanes || narrow < dead) add_rings({narrow, dead});
+    }
+  }
+
+ private:
+  struct Tap {
+    Index row, col;  // Among the phase's.
+    Index number, ring;
+    Index first;  // Of its steps.
+  };
+  struct Patch {
+    Span pixels;
+    Rect taps;
+  };
+
+  // For each tap, the results for which it reaches inside an axis of this size.
+  static std::vector<Span> results_of_taps(const Phase& phase, Index size) {
+    std::vector<Span> spans(phase.taps);
+    for (Index tap = 0; tap < phase.taps; ++tap) spans[tap] = phase.results_within(tap, {0, size});
+    return spans;
+  }
+
+  // The results from `begin` on that are in the same ones of these spans.
+  static Span next_alike(const std::vector<Span>& spans, Index begin, Index end) {
+    for (const Span span : spans) {
+      if (!span.empty() && span.end > begin) end = std::min(end, span.begin > begin ? span.begin : span.end);
+    }
+    return {begin, end};
+  }
+
+  // In the order of the weights, which the input gradient's phases reverse.
+  void list_taps(const Dense& d, const Phase& down, const Phase& across, const std::vector<Span>& rows,
+                 const std::vector<Span>& cols, const Layout& source) {
+    const Index count = down.taps * across.taps, depth = packing_.steps, channel = source.channel * packing_.channels;
+    taps_.reserve(count), steps_.reserve(checked_size({count, depth}));
+    for (Index i = 0; i < count; ++i) {
+      const Index tap = d.transposed ? count - 1 - i : i, row = tap / across.taps, col = tap % across.taps;
+      if (rows[row].empty() || cols[col].empty()) continue;
+      const Index number = down.tap[row] * d.p.across.kernel + across.tap[col], first = steps_.size();
+      const Index at = source.offset(down.source(0, row), across.source(0, col));
+      taps_.push_back({row, col, number, d.taps.ring(number), first});
+      steps_.resize(first + depth);
+      Index* steps = &steps_[first];
+      for (Index step = 0; step < depth; ++step) steps[step] = at + step * channel;
+    }
+  }
+
+  static void list_pixels(const Phase& down, const Phase& across, Index images, Rect rect, const Layout& source,
+                          const Target& result, Pixel* to) {
+    using Pair = Simd<Index, 2>;
+    const Pair right{across.stride * source.pixel, across.out.step * result.pixel};
+    const Pair below{down.stride * source.row, down.out.step * result.row}, behind{source.image, result.image};
+    const Index first = (down.out.first - result.rect.rows.begin) * result.row +
+                        (across.out.first - result.rect.cols.begin) * result.pixel;
+    Pair corner = Pair{0, first} + rect.rows.begin * below + rect.cols.begin * right;
+    for (Index image = 0; image < images; ++image, corner += behind) {
+      Pair line = corner;
+      for (Index y = rect.rows.size(); y > 0; --y, line += below) {
+        Pair pixel = line;
+        for (Index x = rect.cols.size(); x > 0; --x, pixel += right) store(to++, pixel);
+      }
+    }
+  }
+
+  Packing packing_;
+  std::unique_ptr<Pixel[]> pixels_;
+  std::vector<Patch> patches_;
+  std::vector<Tap> taps_;
+  std::vector<Index> steps_;
+  std::vector<Run> runs_;
+};
+
+}  // namespace sdc::direct
