@@ -92,17 +92,20 @@ SDC_INLINE IntVec lane_numbers() {
 // Zeroes lanes by their bits, so that a NaN in them is gone.
 SDC_INLINE Vec keep(IntVec mask, Vec value) { return bits_as<Vec>(bits_as<IntVec>(value) & mask); }
 
-SDC_INLINE bool any(IntVec mask) {
+// A bit for each lane that is not zero.
+SDC_INLINE std::uint32_t lane_bits(IntVec values) {
 #if defined(__AVX512F__) && !defined(SDC_LANES)
-  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+  return _mm512_test_epi32_mask((__m512i)values, (__m512i)values);
 #elif defined(__AVX2__) && !defined(SDC_LANES)
-  return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+  return _mm256_movemask_ps((__m256)(values != 0));
 #else
-  std::int32_t bits = 0;
-  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane];
+  std::uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= std::uint32_t{values[lane] != 0} << lane;
   return bits;
 #endif
 }
+
+SDC_INLINE bool any(IntVec mask) { return lane_bits(mask); }
 
 // Lane i takes lane `picks[i]` of the value.
 SDC_INLINE Vec permute(Vec value, IntVec picks) {

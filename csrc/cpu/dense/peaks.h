@@ -20,6 +20,9 @@ SDC_INLINE void for_each_vector_of_pixels(const Maps& maps, Rect rect, F f) {
   }
 }
 
+// These bits, below the 64th, of a word.
+inline std::uint64_t bit_range(Span bits) { return ((std::uint64_t{1} << bits.size()) - 1) << bits.begin; }
+
 // Magnitudes are held as their bits, whose order is theirs, with NaN the largest.
 class Peaks {
  public:
@@ -87,14 +90,14 @@ class Peaks {
     return found;
   }
 
-  // The peaks of a rectangle around these, row by row, and then `extra` more zeros.
-  std::vector<int> padded_to(Rect outer, Index extra) const {
-    std::vector<int> padded(outer.area() + extra);
-    for (Index y = rect.rows.begin; y < rect.rows.end; ++y) {
-      const Index at = (y - outer.rows.begin) * outer.cols.size() + rect.cols.begin - outer.cols.begin;
-      std::copy_n(row(y), rect.cols.size(), padded.begin() + at);
-    }
-    return padded;
+  // A bit for each of these pixels of a row, which are fewer than 64, that is not empty.
+  std::uint64_t filled_bits(Index y, Span cols) const {
+    const Span held = cols & rect.cols;
+    if (!rect.rows.has(y) || held.empty()) return 0;
+    const int* peaks = row(y) + (held.begin - rect.cols.begin);
+    std::uint64_t bits = 0;
+    for (Index x = 0; x < held.size(); x += kLanes) bits |= std::uint64_t{lane_bits(load<IntVec>(peaks + x))} << x;
+    return (bits & bit_range({0, held.size()})) << (held.begin - cols.begin);
   }
 
   // The row and the column of some pixel that is not empty.

@@ -1,5 +1,5 @@
-// Winograd's guard. From the peaks of each region it finds the results that must be exactly their bias, and the
-// samples that need the direct kernel because a few of their values dwarf the rest.
+// Winograd's guard against outliers. From the peaks of each region it finds the samples that need the direct kernel,
+// because a few of their values dwarf the rest.
 #pragma once
 
 #include "dense.h"
@@ -145,95 +145,6 @@ class Screen {
   std::vector<std::atomic<bool>> refused_;
   std::atomic<bool> weight_gradient_refused_{false};
   std::vector<Notes> notes_;
-};
-
-// The results in a rectangle of one image whose centre is empty, each with the innermost ring in which its window holds
-// anything. A filter of a smaller radius reads only zeros there, so its result is the bias.
-class EmptyWindows {
- public:
-  // Whether any result can have an empty centre.
-  static bool possible(const Tiling& tiling, const Peaks& peaks, Rect results) {
-    const auto centres = [](const TileAxis& axis, Span span) {
-      return Span{span.begin - axis.padding + axis.kernel / 2, span.end - axis.padding + axis.kernel / 2};
-    };
-    return peaks.has_empty || !peaks.rect.rows.covers(centres(tiling.down, results.rows)) ||
-           !peaks.rect.cols.covers(centres(tiling.across, results.cols));
-  }
-
-  EmptyWindows() = default;
-
-  // `results` is the part of `tiled`, some whole tiles, that exists. `reaches(y, x, ring)` says whether a filled source
-  // pixel has a live tap in that ring, or is null if all have.
-  template <class Reaches>
-  EmptyWindows(const Dense& d, const Tiling& tiling, const Peaks& peaks, Rect tiled, Rect results,
-               const Reaches* reaches) {
-    const Rect sources = tiling.sources(tiled);
-    const Index stride = sources.cols.size(), width = tiling.across.kernel;
-    const int none = d.p.outer_ring() + 1;
-    const std::vector<int> padded = peaks.padded_to(sources, stride + kLanes);
-    const std::vector<int> rings = innermost_rings(d, padded, stride, tiled.rows.size());
-    const auto reached = [&](Index y, Index x) {
-      for (Index tap = 0; tap < d.p.taps(); ++tap) {
-        const Index row = y + tap / width, col = x + tap % width;
-        if (padded[row * stride + col] &&
-            (*reaches)(sources.rows.begin + row, sources.cols.begin + col, d.taps.ring(tap)))
-          return true;
-      }
-      return false;
-    };
-    const auto for_each_result = [&](Index top, Index left, auto f) SDC_LAMBDA {
-      for (Index y = top; y < top + tiling.down.size; ++y) {
-        for (Index x = left; x < left + tiling.across.size; ++x) f(y, x, rings[y * stride + x]);
-      }
-    };
-    pixels_.reserve(tiled.area() / 4);
-    for (Index top = 0; top < tiled.rows.size(); top += tiling.down.size) {
-      for (Index left = 0; left < tiled.cols.size(); left += tiling.across.size) {
-        Index sum = 0;
-        for_each_result(top, left, [&](Index, Index, int ring) SDC_LAMBDA { sum += ring; });
-        // A tile of nothing but zeros is exact already.
-        if (sum == 0 || sum == none * tiling.down.size * tiling.across.size) continue;
-        for_each_result(top, left, [&](Index y, Index x, int ring) SDC_LAMBDA {
-          const Index row = tiled.rows.begin + y, col = tiled.cols.begin + x;
-          if (ring == 0 || !results.rows.has(row) || !results.cols.has(col)) return;
-          pixels_.push_back({int(row), int(col), reaches && ring < none && !reached(y, x) ? none : ring});
-        });
-      }
-    }
-  }
-
-  // Puts the bias in one block's results with an empty window.
-  void clear(const Maps& maps, IntVec radii, Vec bias) const {
-    const Maps to = maps;  // A local copy cannot alias the stores.
-    for (const Pixel pixel : pixels_) {
-      float* at = to.at(pixel.row, pixel.col);
-      store(at, radii >= pixel.ring ? load(at) : bias);
-    }
-  }
-
- private:
-  struct Pixel {
-    int row, col, ring;
-  };
-
-  // For some rows of results, laid out as their padded peaks are. An empty window gets one more than the outer ring.
-  static std::vector<int> innermost_rings(const Dense& d, const std::vector<int>& peaks, Index stride, Index rows) {
-    std::vector<int> rings(round_up(rows * stride, kLanes), d.p.outer_ring() + 1);
-    for (int ring = d.p.outer_ring(); ring >= 0; --ring) {
-      const Span down = d.p.down.window(ring), across = d.p.across.window(ring);
-      for (Index i = 0; i < static_cast<Index>(rings.size()); i += kLanes) {
-        IntVec filled{};
-        for (Index row = down.begin; row < down.end; ++row) {
-          for (Index col = across.begin; col < across.end; ++col)
-            filled |= load<IntVec>(&peaks[i + row * stride + col]);
-        }
-        store(&rings[i], filled != 0 ? IntVec{} + ring : load<IntVec>(&rings[i]));
-      }
-    }
-    return rings;
-  }
-
-  std::vector<Pixel> pixels_;
 };
 
 }  // namespace sdc::winograd

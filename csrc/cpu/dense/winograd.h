@@ -10,6 +10,7 @@
 #pragma once
 
 #include "centres.h"
+#include "empty.h"
 #include "live.h"
 #include "screen.h"
 #include "tasks.h"
