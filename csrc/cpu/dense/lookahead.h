@@ -53,11 +53,14 @@ class Lookahead {
     }
   };
 
-  // The lines that are due, for a caller that can fetch `most`. Any more are fetched at once.
+  // The lines that are due, as far as one run goes, for a caller that can fetch `most`.
   SDC_INLINE Lines take(Index most) {
     if (next_ == end_) return Lines::one(this);
-    if ((due_ += each_) > most + each_) catch_up(most);
-    return next_ == end_ ? Lines::one(this) : advance(std::clamp<Index>(most, 1, due_));
+    Runs& run = runs_[next_];
+    const Index count = std::min({due_ += each_, most, run.lines - done_}), first = run.first + done_ * run.step;
+    due_ -= count, done_ += count;
+    if (done_ == run.lines) done_ = 0, run.first += run.stride, next_ += --run.count == 0;
+    return {first, first + (count - 1) * run.step, run.step};
   }
 
   void clear() { runs_.clear(), next_ = end_ = done_ = lines_ = each_ = due_ = 0; }
@@ -70,24 +73,6 @@ class Lookahead {
   struct Runs {
     Index first, lines, step, count, stride;
   };
-
-  // Takes at most so many lines, all of one run.
-  SDC_INLINE Lines advance(Index most) {
-    Runs& run = runs_[next_];
-    const Index count = std::min(most, run.lines - done_), first = run.first + done_ * run.step;
-    const Lines lines{first, first + (count - 1) * run.step, run.step};
-    due_ -= count, done_ += count;
-    if (done_ == run.lines) done_ = 0, run.first += run.stride, next_ += --run.count == 0;
-    return lines;
-  }
-
-  __attribute__((noinline)) void catch_up(Index most) {
-    while (due_ > most && next_ < end_) {
-      const Index before = due_;
-      Lines lines = advance(due_ - most);
-      for (Index i = due_; i < before; ++i) lines.fetch_next();
-    }
-  }
 
   std::vector<Runs> runs_;
   Index next_ = 0, end_ = 0, done_ = 0, lines_ = 0, each_ = 0, due_ = 0;

@@ -9,8 +9,11 @@
 // their bias. What the screen refuses is left unfinished.
 #pragma once
 
+#include <optional>
+
 #include "centres.h"
 #include "empty.h"
+#include "few_tiles.h"
 #include "live.h"
 #include "screen.h"
 #include "tasks.h"
@@ -294,7 +297,8 @@ class Pass {
     const bool as_it_lies = usable_in_place(d_.result, channels);
     // Channels-last maps are written once all the channels of a pixel are there.
     const Index held = d_.result.interleaved() ? panels.size() : 1, pixel = spread(held * kPanel);
-    const Index image_stride = held > 1 ? rect.area() * pixel : 0, sum_stride = spread(source.tiles.size() * kPanel);
+    const Index image_stride = held > 1 ? rect.area() * pixel : 0,
+                sum_stride = spread(std::max<Index>(source.tiles.size(), FewTiles::kTiles) * kPanel);
     const Scratch staged({!as_it_lies, held > 1 ? images.size() : 1, rect.area(), pixel});
     const Scratch sum_data({points_, sum_stride}), biases({panels.size(), kPanel});
     const Transformed sums{sum_data, sum_stride, kPanel};
@@ -304,6 +308,9 @@ class Pass {
     for (Index image = images.begin; image < images.end; ++image) {
       windows.push_back(find_empty_windows(group, image, source.peaks[image - images.begin], rect));
     }
+    std::optional<FewTiles> few;
+    if (!weights && FewTiles::takes(d_.p, source.tiles))
+      few.emplace(source.tiles, source.transformed(), d_.live_depth(group, 0));
     Lookahead ahead;
     for (Index i = 0; i < panels.size(); ++i) {
       const Span slots = d_.panel_columns(panels.begin + i);
@@ -314,7 +321,8 @@ class Pass {
       if (as_it_lies || held == 1 || last)
         expect_tiles(ahead, d_.result, source.tiles.region, as_it_lies || held == 1 ? panel : channels);
       if (last) expect(ahead);
-      multiply_panel(source, panels.begin + i, weights, sums, ahead);
+      few ? few->multiply(d_, group, panels.begin + i, sums)
+          : multiply_panel(source, panels.begin + i, weights, sums, ahead);
       for (Index image = images.begin; image < images.end; ++image) {
         const View sheet = tiling_.sheet(d_.result, image);
         const Maps all =

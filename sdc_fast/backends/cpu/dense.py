@@ -125,6 +125,8 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
     forward, backward = _points(p, tile, p.out_size), _points(p, tile, p.in_size)
     for_weight = _points(p, _WEIGHT_GRADIENT_TILES[p.kernel_size], p.in_size)
     kernels = p.groups * math.prod(points for _, points in tile)
+    # Up to four tiles multiply their weights as they transform them, as in csrc/cpu/dense/few_tiles.h.
+    few_tiles = w.lanes == 16 and p.kernel_size == (3, 3) and forward <= 4 * kernels
     axes = zip(p.dilation, p.in_size, p.kernel_size, strict=True)
     sheets = p.batch * p.groups * math.prod(min(d, size) for d, size, k in axes if k > 1)
     # In planes, the pixels of a sheet lie apart: they move one at a time, and soon a cache line each.
@@ -138,6 +140,7 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
         "weight transform": for_weight * (w.channel_vectors + w.filter_vectors),
         "filter weight": kernels * w.channels * w.filter_vectors,
         "channel weight": kernels * w.filters * w.channel_vectors,
+        "stored weight": kernels * w.channels * w.filter_vectors * (not few_tiles),
         "spilled weight": max(kernels // p.groups * w.channels * w.filters - CACHED_WEIGHTS, 0) * p.groups,
         "sheet": sheets,
         "sheet block": sheets * (w.channel_vectors + w.filter_vectors),

@@ -57,6 +57,7 @@ CASES = [
     DENSE.but(channels=3, filters=21, stride=2),  # Those of the input gradient. The weight gradient joins its taps.
     DENSE.but(channels=2, filters=21, padding=0, per="sample", **LAST),  # Joined taps that need no copy.
     DENSE.but(channels=70, filters=21, size=5, radius=1, **LAST),  # Several sums go into a partial vector, in place.
+    DENSE.but(batch=1, size=(7, 8)),  # Four tiles, whose weights are transformed in the product.
     DEPTHWISE,
     DEPTHWISE.but(**LAST),
     DEPTHWISE.but(stride=2, size=(10, 28), kernel=5, padding=2, **LAST),
