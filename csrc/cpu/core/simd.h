@@ -84,6 +84,11 @@ SDC_INLINE T opaque(T value) {
 
 SDC_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// Two adjacent numbers, in every pair of lanes.
+SDC_INLINE Vec splat_pair(const float* from) {
+  return bits_as<Vec>(load<std::uint64_t>(from) + Simd<std::uint64_t, kLanes / 2>{});
+}
+
 SDC_INLINE IntVec lane_numbers() {
   constexpr std::int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<IntVec>(numbers);

@@ -1,14 +1,11 @@
-// The matrix product at the heart of the dense kernels. A tile of kTileRows rows by one panel of kPanel columns stays
-// in registers; each step broadcasts one number for each row and multiplies it with one row of the panel.
+// The matrix product at the heart of the dense kernels.
 #pragma once
 
 #include "lookahead.h"
+#include "registers.h"
 
 namespace sdc {
 
-// Two vectors wide: the narrowest tile that is not bound by loads, and so the finest skipping of filters.
-constexpr int kPanel = 2 * kLanes;
-constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
 // The longest run, and half the longest sum in one register. It bounds the rounding error, and so much of a panel
 // fits in the L1 cache.
 constexpr Index kDepth = 256;
@@ -28,58 +25,10 @@ SDC_INLINE void append(std::vector<Run>& runs, Run run, Index a_stride, Index b_
   }
 }
 
-template <int Rows, int Vectors>
-struct Tile {
-  Vec sums[Rows][Vectors] = {};
-
-  // `a(row)` is the number to broadcast.
-  template <class A>
-  SDC_INLINE void add_step(A a, const float* b) {
-    Vec columns[Vectors];
-    SDC_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(b + v * kLanes);
-    SDC_UNROLL for (int row = 0; row < Rows; ++row) {
-      const Vec factor = splat(a(row));
-      SDC_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * columns[v];
-    }
-  }
-
-  // `c(row)` is where that row goes. Overwriting covers the whole panel, even if half of it was skipped.
-  template <class C>
-  SDC_INLINE void write(C c, bool accumulate) const {
-    SDC_UNROLL for (int row = 0; row < Rows; ++row) {
-      float* to = c(row);
-      SDC_UNROLL for (int v = 0; v < Vectors; ++v) {
-        store(to + v * kLanes, accumulate ? sums[row][v] + load(to + v * kLanes) : sums[row][v]);
-      }
-      if (Vectors == 1 && !accumulate) store(to + kLanes, Vec{});
-    }
-  }
-};
-
-// Cuts the rows into tiles, and calls `f(height, vectors, rows)` for those of each height. The first two are
-// compile-time constants. Tiles differ by at most one row, since a short last tile would wait on its own sums.
-template <class F>
-SDC_INLINE void for_each_tile_shape(Span rows, Index columns, F f) {
-  const Index count = rows.size(), tiles = ceil_div(count, kTileRows);
-  Index height = kTileRows;
-  while ((height - 1) * tiles >= count) --height;
-  Span part{rows.begin, rows.begin + (count - tiles * (height - 1)) * height};
-  for (; !part.empty(); part = {part.end, rows.end}, --height) {
-    with_constant<2, 1>(columns > kLanes ? 2 : 1, [&](auto vectors) SDC_LAMBDA {
-      const auto call = [&](auto constant) SDC_LAMBDA { f(constant, vectors, part); };
-      if constexpr (kTileRows == 8) {
-        with_constant<8, 7, 6, 5, 4, 3, 2, 1>(height, call);
-      } else {
-        with_constant<6, 5, 4, 3, 2, 1>(height, call);
-      }
-    });
-  }
-}
-
 // How a product reads its first operand.
 enum class Form {
   kPlain,       // Its rows are `stride` apart.
-  kPicked,      // The same, but a run's steps are `picks[0]`, `picks[1]`, ...
+  kPicked,      // The same, but the steps of its one run are `picks[0]`, `picks[1]`, ...
   kTransposed,  // Its steps are `stride` apart. Given `picks`, those are the rows, here and in the result.
 };
 
@@ -97,40 +46,68 @@ struct Product {
   const Index* result_rows = picks;  // For a result whose rows are not the same.
 };
 
+// Sums the tile that starts at row `first`.
+template <Form form, int Rows, int Vectors>
+SDC_INLINE Tile<Rows, Vectors> sum_tile(const Product& p, Index first) {
+  Lookahead::Lines ahead = p.ahead ? p.ahead->take(p.runs->depth / 2) : Lookahead::Lines::one(p.b);
+  const float *a, *b;
+  // Calls `one()` for an odd step of each run, and `two()` for each pair.
+  const auto for_each_step = [&](Index offset, auto one, auto two) SDC_LAMBDA {
+    for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
+      a = p.a + run->a + offset, b = p.b + run->b;
+      if (run->depth % 2) one();
+      SDC_ROLLED for (Index pairs = run->depth / 2; pairs > 0; --pairs) ahead.fetch_next(), two();
+    }
+  };
+  const auto advance = [&](Index steps) SDC_LAMBDA {
+    a = form == Form::kTransposed ? opaque(a + p.stride) : a + steps, b += steps * kPanel;
+  };
+  if constexpr (Vectors == 1 && form == Form::kPlain) {
+    PairedSteps<Rows> tile;
+    const auto at = [&](int row) SDC_LAMBDA { return a + row * p.stride; };
+    for_each_step(
+        first * p.stride, [&]() SDC_LAMBDA { tile.add_step(at, b), advance(1); },
+        [&]() SDC_LAMBDA { tile.add_steps(at, b), advance(2); });
+    return tile.total();
+  } else {
+    if constexpr (Vectors == 1 && form == Form::kTransposed) {
+      if (!p.picks) {
+        PairedRows<Rows> tile;
+        const auto step = [&](int turn) SDC_LAMBDA { tile.add_step(turn, a, b), advance(1); };
+        for_each_step(first, [&]() SDC_LAMBDA { step(1); }, [&]() SDC_LAMBDA { step(0), step(1); });
+        return tile.total();
+      }
+    }
+    Index places[Rows];
+    SDC_UNROLL for (int row = 0; row < Rows; ++row) {
+      places[row] = form != Form::kTransposed ? row * p.stride : p.picks ? p.picks[first + row] : first + row;
+    }
+    Tile<Rows, Vectors> tile;
+    const Index* pick = p.picks;
+    const auto step = [&]() SDC_LAMBDA {
+      const Index picked = form == Form::kPicked ? *pick++ : 0;
+      const float* at = form == Form::kPicked ? opaque(a + picked) : a;
+      tile.add_step([&](int row) SDC_LAMBDA { return at + places[row]; }, b + picked * kPanel);
+      if (form != Form::kPicked) advance(1);
+    };
+    for_each_step(form == Form::kTransposed ? 0 : first * p.stride, step, [&]() SDC_LAMBDA { step(), step(); });
+    return tile;
+  }
+}
+
 template <Form form, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_tiles(const Product& product, Span rows) {
   const Product p = product;
   for (Index first = rows.begin; first < rows.end; first += Rows) {
-    Lookahead::Lines ahead = p.ahead ? p.ahead->take(p.runs->depth / 2) : Lookahead::Lines::one(p.b);
-    const auto picked = [&](const Index* list, int row)
-                            SDC_LAMBDA { return form == Form::kTransposed && list ? list[first + row] : first + row; };
-    const auto result = [&](int row) SDC_LAMBDA { return p.c + picked(p.result_rows, row) * kPanel; };
-    Index places[Rows];
-    SDC_UNROLL for (int row = 0; row < Rows; ++row) places[row] = picked(p.picks, row);
+    const auto result = [&](int row) SDC_LAMBDA {
+      return p.c + (form == Form::kTransposed && p.result_rows ? p.result_rows[first + row] : first + row) * kPanel;
+    };
     if (p.accumulate) {  // The sums may have to come from beyond the L2 cache.
       SDC_UNROLL for (int row = 0; row < Rows; ++row) {
-        SDC_UNROLL for (int i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(result(row) + i);
+        SDC_UNROLL for (int i = 0; i < Vectors * kLanes; i += kLineFloats) __builtin_prefetch(result(row) + i);
       }
     }
-    Tile<Rows, Vectors> tile;
-    for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
-      const float *a = p.a + run->a + (form == Form::kTransposed ? 0 : first * p.stride), *b = p.b + run->b;
-      const Index* pick = p.picks;
-      const auto add_step = [&]() SDC_LAMBDA {
-        if constexpr (form == Form::kPicked) {
-          const Index step = *pick++;
-          const float* at = opaque(a + step);
-          tile.add_step([&](int row) SDC_LAMBDA { return at[row * p.stride]; }, b + step * kPanel);
-        } else {
-          tile.add_step([&](int row) SDC_LAMBDA { return a[form == Form::kPlain ? row * p.stride : places[row]]; }, b);
-          a += form == Form::kPlain ? 1 : p.stride, b += kPanel;
-          if (form == Form::kTransposed) a = opaque(a);
-        }
-      };
-      if (run->depth % 2) add_step();
-      SDC_ROLLED for (Index pairs = run->depth / 2; pairs > 0; --pairs) ahead.fetch_next(), add_step(), add_step();
-    }
-    tile.write(result, p.accumulate);
+    sum_tile<form, Rows, Vectors>(p, first).write(result, p.accumulate);
   }
 }
 

@@ -28,14 +28,17 @@ class LiveSteps {
     starts_.push_back(steps_.size());
   }
 
-  // Those among `steps` that have a live tap: in the outer ring, or anywhere.
-  Picks within(Index group, bool outer, Span steps) const {
+  // Those among `steps` that have a live tap: in the outer ring, or anywhere. A product of few `columns` is faster
+  // without a list, so it takes a few dead steps along, whose weights are zero.
+  Picks within(Index group, bool outer, Span steps, Index columns) const {
     if (starts_.empty()) return {steps.begin, steps.size(), nullptr};
     const Index *begin = steps_.data() + starts_[2 * group + outer],
                 *end = steps_.data() + starts_[2 * group + outer + 1];
     begin = std::lower_bound(begin, end, steps.begin), end = std::lower_bound(begin, end, steps.end);
     if (begin == end) return {};
-    return {*begin, end - begin, end[-1] - *begin < end - begin ? nullptr : begin};
+    const Index count = end - begin, spanned = end[-1] + 1 - *begin;
+    if (spanned <= count + (columns <= kLanes ? count / 4 : 0)) return {*begin, spanned, nullptr};
+    return {*begin, count, begin};
   }
 
  private:

@@ -39,22 +39,29 @@ __attribute__((noinline)) inline void write_ends(const PixelProduct& p, const Pi
   for (Index row = 0; row < rows; ++row) write_first(result + pixels[row].result, totals[row], count);
 }
 
-template <int Rows, int Vectors>
+// `Sums` is a `Tile`, or `PairedSteps` if the steps of each run lie side by side in pairs.
+template <int Rows, int Vectors, class Sums>
 __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span) {
   for (const Pixel* pixels = p.pixels + span.begin; pixels < p.pixels + span.end; pixels += Rows) {
     const float* rows[Rows];
     SDC_UNROLL for (int row = 0; row < Rows; ++row) rows[row] = opaque(p.source + pixels[row].source);
-    Tile<Rows, Vectors> tile;
+    Sums sums;
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
-      const Index *step = p.steps + run->a, *end = step + run->depth;
+      const Index *step = p.steps + run->a, *last = step + run->depth - 1;
       const float* b = p.weights + run->b;
-      const auto add_step = [&]() SDC_LAMBDA {
-        tile.add_step([&, at = *step++](int row) SDC_LAMBDA { return rows[row][at]; }, b);
-        b += kPanel;
+      const auto at = [&](Index i) SDC_LAMBDA {
+        return [&, offset = step[i]](int row) SDC_LAMBDA { return rows[row] + offset; };
       };
-      if (run->depth % 2) add_step();
-      SDC_ROLLED while (step < end) add_step(), add_step();
+      SDC_ROLLED for (; step < last; step += 2, b += 2 * kPanel) {
+        if constexpr (std::is_same_v<Sums, Tile<Rows, Vectors>>) {
+          sums.add_step(at(0), b), sums.add_step(at(1), b + kPanel);
+        } else {
+          sums.add_steps(at(0), b);
+        }
+      }
+      if (step == last) sums.add_step(at(0), b);
     }
+    const Tile<Rows, Vectors> tile = sums.total();
     SDC_UNROLL for (int v = 0; v < Vectors; ++v) {
       if (v == Vectors - 1 && p.columns < Vectors * kLanes) {
         Vec ends[Rows];
@@ -154,7 +161,9 @@ class PhasePlan {
  public:
   PhasePlan(const Dense& d, const Phase& down, const Phase& across, Index images, const Layout& source,
             const Target& result)
-      : packing_(d), pixels_(new Pixel[images * down.count * across.count]) {
+      : packing_(d),
+        paired_(source.channel == 1 && d.depth > 1 && !packing_.dots()),
+        pixels_(new Pixel[images * down.count * across.count]) {
     const std::vector<Span> rows = results_of_taps(down, d.source.height),
                             cols = results_of_taps(across, d.source.width);
     list_taps(d, down, across, rows, cols, source);
@@ -196,13 +205,7 @@ class PhasePlan {
       const auto flush = [&] {
         if (!depth && !product.bias) return;
         product.runs = runs_.data(), product.run_count = runs_.size();
-        if (packing_.dots()) {
-          with_constant<1, 2, 3, kDotColumns>(d.width, [&](auto width) { dot_pixels<width()>(product, patch.pixels); });
-        } else {
-          for_each_tile_shape(patch.pixels, product.columns, [&](auto rows, auto vectors, Span span) {
-            multiply_pixels<rows(), vectors()>(product, span);
-          });
-        }
+        multiply_patch(product, patch.pixels, d.width);
         runs_.clear(), depth = 0, product.bias = nullptr;
       };
       const auto add_rings = [&](Span some) {
@@ -214,7 +217,9 @@ class PhasePlan {
             const Run run{tap.first + step, tap.number * packing_.tap_stride + step * packing_.floats,
                           std::min(kDepth, live - step)};
             if (depth + run.depth > 2 * kDepth) flush();
-            append(runs_, run, 1, packing_.floats);
+            // No pair may straddle two taps.
+            const bool apart = paired_ && product.columns <= kLanes && !runs_.empty() && runs_.back().depth % 2;
+            apart ? runs_.push_back(run) : append(runs_, run, 1, packing_.floats);
             depth += run.depth;
           }
         }
@@ -237,6 +242,20 @@ class PhasePlan {
     Span pixels;
     Rect taps;
   };
+
+  void multiply_patch(const PixelProduct& product, Span pixels, Index width) const {
+    if (packing_.dots()) {
+      return with_constant<1, 2, 3, kDotColumns>(width, [&](auto columns) { dot_pixels<columns()>(product, pixels); });
+    }
+    for_each_tile_shape(pixels, product.columns, [&](auto rows, auto vectors, Span span) {
+      constexpr int kRows = rows(), kVectors = vectors();
+      if constexpr (kVectors == 1) {
+        if (paired_ && width <= kLanes / 2) return multiply_pixels<kRows, 1, PairedSteps<kRows, true>>(product, span);
+        if (paired_) return multiply_pixels<kRows, 1, PairedSteps<kRows>>(product, span);
+      }
+      multiply_pixels<kRows, kVectors, Tile<kRows, kVectors>>(product, span);
+    });
+  }
 
   // For each tap, the results for which it reaches inside an axis of this size.
   static std::vector<Span> results_of_taps(const Phase& phase, Index size) {
@@ -288,6 +307,7 @@ class PhasePlan {
   }
 
   Packing packing_;
+  bool paired_;  // A tap's steps lie side by side.
   std::unique_ptr<Pixel[]> pixels_;
   std::vector<Patch> patches_;
   std::vector<Tap> taps_;

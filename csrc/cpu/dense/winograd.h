@@ -261,7 +261,8 @@ class Pass {
     for (Index first = 0; first < depth; first += piece) {
       const Span steps{first, std::min(first + piece, depth)};
       if (!shared) transform_weights(group, panel, steps, own, point_stride);
-      const Picks live[] = {live_.within(group, false, steps), live_.within(group, true, steps)};
+      const Picks live[] = {live_.within(group, false, steps, columns[0]),
+                            live_.within(group, true, steps, columns[1])};
       for_each_point(source.tiles, [&](Index point, bool outer, Index rows) SDC_LAMBDA {
         const Picks& picks = live[outer];
         for (Index done = 0; rows && columns[outer] && done < picks.count; done += run_) {
@@ -424,7 +425,8 @@ class Pass {
                      d_.channels(group).part(d_.panel_columns(block.panels.begin + i + 1)));
       }
       ahead.pace(points_ * (dy.lanes.size() / kTileRows));
-      const Picks live[] = {live_.within(group, false, dy.lanes), live_.within(group, true, dy.lanes)};
+      const Picks live[] = {live_.within(group, false, dy.lanes, channels.count),
+                            live_.within(group, true, dy.lanes, channels.count)};
       for_each_point(dy.tiles, [&](Index point, bool outer, Index count) SDC_LAMBDA {
         const Picks& picks = live[outer];
         float* to = sums + point * stride;

@@ -96,6 +96,9 @@ def _direct(p: Problem, w: Work, packings: int) -> dict[str, float]:
         "filter panel": w.reads * w.channels * w.filter_panels * (not filter_dots),
         "channel panel": w.reads * w.filters * w.channel_panels * (not channel_dots),
         "weight panel": weight_reads * w.channels * w.filter_panels,
+        # Products of up to half a vector take two steps at once.
+        "wide filter product": w.reads * w.channels * w.filter_vectors * (2 * w.filters > lanes),
+        "wide channel product": w.reads * w.filters * w.channel_vectors * (2 * w.channels > lanes),
         "filter dot": w.reads * w.filters * w.channel_vectors * filter_dots,
         "channel dot": w.reads * w.channels * w.filter_vectors * channel_dots,
         "filter run": w.reads * w.filter_panels * (not joins_taps),
