@@ -104,11 +104,11 @@ def _planar(p: Problem, lanes: int) -> dict[str, float]:
 
 
 def _sequences(p: Problem, lanes: int) -> dict[str, float]:
-    """Maps of one row have a kernel of their own, in which taps a vector apart share their loads."""
-    sequences, fewest, dilation = p.batch * p.groups, 4 if lanes == 16 else 2, p.dilation[1]
-    vectors, apart = round_up(ceil_div(p.out_size[1], lanes), fewest), p.taps if lanes % dilation else lanes // dilation
-    pairs, rest = divmod(p.taps, 2 * apart)
-    loads = pairs * apart + min(rest, apart)
+    """Maps of one row have a kernel of their own, in which taps a vector or half a vector apart share their loads."""
+    sequences, dilation, shared, gap = p.batch * p.groups, p.dilation[1], 4 if lanes == 16 else 2, min(lanes, 8)
+    vectors, apart = round_up(ceil_div(p.out_size[1], lanes), shared), p.taps if gap % dilation else gap // dilation
+    whole, rest = divmod(p.taps, shared * apart)
+    loads = whole * apart + min(rest, apart)
     return {
         "sequence product": sequences * vectors * p.taps,
         "sequence load": sequences * vectors * loads,

@@ -1,12 +1,16 @@
 // `planar` on maps of a single row, as 1-D layers have.
 //
 // The vectors of results follow each other, so a tap reads for one of them what the tap a vector before it reads for
-// the next. Two such taps share their loads, which halves the unaligned ones.
+// the next. Such taps share their loads, which are unaligned.
 #pragma once
 
 #include "tasks.h"
 
 namespace sdc::planar {
+
+// With 16 lanes every unaligned load splits a cache line, so a shuffle of two serves the taps halfway between them.
+constexpr int kSplit = kLanes == 16 ? 2 : 1;
+constexpr int kFewest = kRegisters / 8;  // Vectors of results that are made together.
 
 // One direction of a layer, as far as it is known before a call.
 struct Sequence {
@@ -16,12 +20,11 @@ struct Sequence {
       : backward(mirrored),
         length(backward ? l.across.in : l.across.out),
         left(backward ? l.across.halo() - l.across.padding : l.across.padding),
-        tile(std::min(round_up(length, kStep), round_up(std::max(kTileFloats, 4 * l.across.halo()), kStep))),
-        apart(kLanes % l.across.dilation ? l.across.kernel : kLanes / l.across.dilation) {}
+        tile(round_up(std::min(length, std::max(kTileFloats, 4 * l.across.halo())), kFewest * kLanes)),
+        apart(kLanes / kSplit % l.across.dilation ? l.across.kernel : kLanes / kSplit / l.across.dilation) {}
 
   Index tiles() const { return ceil_div(length, tile); }
 
-  static constexpr Index kStep = 16 * kLanes;  // The most results that are made together.
   static constexpr Index kTileFloats = 1024;
   static constexpr Index kSumFloats = 16 << 10;  // Of a task. Many channels make long runs of memory.
 
@@ -29,7 +32,7 @@ struct Sequence {
   Index length;  // Of the results.
   Index left;    // The padding of the sources.
   Index tile;
-  Index apart;  // The taps that share their loads.
+  Index apart;  // Taps that share a load lie so many apart.
 };
 
 // Some consecutive results of one channel.
@@ -43,6 +46,11 @@ struct Stretch {
   Index length, taps, dilation, apart;
   float bias;
   const T *later_sources, *later_results, *later_inputs;  // To be prefetched.
+};
+
+// The second half of one vector, and the first half of the next.
+struct Halfway {
+  static constexpr int of(int lane) { return lane + kLanes / 2; }
 };
 
 // Makes `Held` vectors of results from `at` on. Only the last of a stretch may be too many.
@@ -67,21 +75,26 @@ SDC_INLINE void correlate_vectors(const Stretch<T>& s, Index at) {
     if constexpr (Gradient) __builtin_prefetch(s.later_inputs + fetched);
     fetched += kLineFloats * sizeof(float) / sizeof(T);
   };
-  // `count` taps meet every vector, and load i + j serves vector i for tap j.
+  // `count` taps meet every vector, and what lies at place `kSplit * i + j` serves vector i for tap j.
   const auto apply = [&](auto count, Index tap) SDC_LAMBDA {
     constexpr int kCount = decltype(count)::value;
     const float* sources = s.sources + at + tap * s.dilation;
     if (fetched < end_of_fetch) fetch();
-    Vec weights[kCount], sums[2] = {};
+    Vec weights[kCount], sums[std::max(kCount, 2)] = {}, before{};
     SDC_UNROLL for (int j = 0; j < kCount * Results; ++j) weights[j] = splat(s.weights[tap + j * s.apart]);
-    SDC_UNROLL for (int i = 0; i < Held + kCount - 1; ++i) {
+    const auto meet = [&](int place, Vec value) SDC_LAMBDA {
+      SDC_UNROLL for (int j = place % kSplit; j < kCount; j += kSplit) {
+        const int i = (place - j) / kSplit;
+        if (place < j || i >= Held) continue;
+        if constexpr (Results) results[i] += weights[j] * value;
+        if constexpr (Gradient) sums[kCount > 1 ? j : i % 2] += inputs[i] * value;
+      }
+    };
+    SDC_UNROLL for (int i = 0; i < Held + (kCount + kSplit - 2) / kSplit; ++i) {
       Vec value = load(sources + i * kLanes);
       if constexpr (kCount > 1 || (Results && Gradient)) keep_in_register(value);
-      SDC_UNROLL for (int j = 0; j < kCount; ++j) {
-        if (i < j || i - j >= Held) continue;
-        if constexpr (Results) results[i - j] += weights[j] * value;
-        if constexpr (Gradient) sums[kCount > 1 ? j : i % 2] += inputs[i - j] * value;
-      }
+      if (kSplit > 1 && i > 0) meet(2 * i - 1, shuffle<Halfway>(before, value));
+      meet(kSplit * i, before = value);
     }
     if constexpr (kCount == 1) sums[0] += sums[1];
     SDC_UNROLL for (int j = 0; j < kCount * Gradient; ++j) {
@@ -89,11 +102,14 @@ SDC_INLINE void correlate_vectors(const Stretch<T>& s, Index at) {
       store(sum, load(sum) + sums[j]);
     }
   };
-  for (Index first = 0; first < s.taps; first += 2 * s.apart) {
-    const Index end = std::min(first + s.apart, s.taps), paired = std::min(end, s.taps - s.apart);
+  for (Index first = 0; first < s.taps; first += 2 * kSplit * s.apart) {
     Index tap = first;
-    for (; tap < paired; ++tap) apply(std::integral_constant<int, 2>{}, tap);
-    for (; tap < end; ++tap) apply(std::integral_constant<int, 1>{}, tap);
+    const auto apply_all = [&](auto count) SDC_LAMBDA {
+      const Index end = std::min(first + s.apart, s.taps - (count - 1) * s.apart);
+      for (; tap < end; ++tap) apply(count, tap);
+    };
+    if constexpr (kSplit > 1) apply_all(std::integral_constant<int, 4>{}), apply_all(std::integral_constant<int, 3>{});
+    apply_all(std::integral_constant<int, 2>{}), apply_all(std::integral_constant<int, 1>{});
   }
   while (fetched < end_of_fetch) fetch();
   SDC_UNROLL for (int i = 0; i < Held * Results; ++i) {
@@ -109,14 +125,15 @@ template <bool Results, bool Gradient, class T>
 SDC_INLINE void correlate(const Stretch<T>& s) {
   // With both, each vector takes two registers.
   constexpr int kHeld = kRegisters / (Results && Gradient ? 4 : 2);
-  constexpr int kFewest = kRegisters / 8;
   Index at = 0;
   for (; s.length - at > (kHeld - kFewest) * kLanes; at += kHeld * kLanes) {
     correlate_vectors<Results, Gradient, kHeld>(s, at);
   }
   if constexpr (kHeld > 2 * kFewest) {
-    if (s.length - at > kFewest * kLanes)
-      correlate_vectors<Results, Gradient, 2 * kFewest>(s, at), at += 2 * kFewest * kLanes;
+    if (s.length - at > kFewest * kLanes) {
+      correlate_vectors<Results, Gradient, 2 * kFewest>(s, at);
+      at += 2 * kFewest * kLanes;
+    }
   }
   if (at < s.length) correlate_vectors<Results, Gradient, kFewest>(s, at);
 }
@@ -132,7 +149,7 @@ class SequenceTask {
         source_(g.backward ? p.y : p.x),
         result_(g.backward ? p.dx : p.y),
         taps_(p.taps()),
-        pitch_(round_up(g.tile + p.across.halo() + kLanes, kLanes)),
+        pitch_(round_up(spare() + g.tile + p.across.halo() + kLanes / 2, kLanes)),
         weights_({channels.size(), taps_}),
         sums_({p.dw.data != nullptr, channels.size(), taps_ + 1, kLanes}),
         staged_({2, pitch_}) {
