@@ -125,6 +125,15 @@ SDC_INLINE Vec permute(Vec value, IntVec picks) {
 #endif
 }
 
+// The same for two vectors laid end to end. Picks wrap around.
+SDC_INLINE Vec permute(Vec low, Vec high, IntVec picks) {
+#if defined(__AVX512F__) && !defined(SDC_LANES)
+  return _mm512_permutex2var_ps(low, (__m512i)picks, high);
+#else
+  return picks & kLanes ? permute(high, picks) : permute(low, picks);
+#endif
+}
+
 // `stream` writes a whole, aligned cache line past the caches, so that it is not read first. `end_streams` must follow.
 #if defined(__AVX512F__) && !defined(SDC_LANES)
 constexpr bool kCanStream = true;

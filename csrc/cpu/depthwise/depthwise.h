@@ -17,10 +17,12 @@ namespace sdc {
 // One task: a chunk of groups over a range of regions.
 class SlidingTask {
  public:
-  SlidingTask(const Problem& problem, const Schedule& schedule, const Kernels& kernels, Span regions, bool with_weights)
+  SlidingTask(const Problem& problem, const Schedule& schedule, const Kernels& kernels, const Shuffle* shuffle,
+              Span regions, bool with_weights)
       : p(problem),
         schedule_(schedule),
         k(kernels),
+        shuffle_(k.members(1).count % kLanes ? nullptr : shuffle),
         regions_(regions),
         overlap_(k.members(1).order ? schedule.overlap() : 0),
         channels_(overlap_ ? Channels{k.members(1)[0], k.blocks() * kLanes} : k.members(p.group_channels)),
@@ -90,8 +92,6 @@ class SlidingTask {
  private:
   // If a pass's maps have this many bytes, its results would leave the L3 cache before anything read them.
   static constexpr Index kStreamedBytes = 32 << 20;
-  // Maps of fewer bytes are likely to be in a cache already, and then prefetching them only costs time.
-  static constexpr Index kFetchedBytes = 18 << 20;
 
   // Consecutive blocks with the same largest radius.
   struct Window {
@@ -99,19 +99,13 @@ class SlidingTask {
     int radius;
   };
 
-  Index bytes_of_pass() const {
-    const Index inputs = p.groups * p.group_channels * p.down.in * p.across.in * (p.dx.data && p.dw.data ? 2 : 1);
-    return p.batch * (inputs + p.filters() * p.down.out * p.across.out) * p.x.element_bytes();
-  }
-  bool from_memory() const { return bytes_of_pass() >= kFetchedBytes; }
-
   bool streams(const View& view) const {
-    return kCanStream && bytes_of_pass() >= kStreamedBytes && view.pixel % kLineFloats == 0 &&
+    return kCanStream && bytes_of_pass(p) >= kStreamedBytes && view.pixel % kLineFloats == 0 &&
            reinterpret_cast<std::uintptr_t>(view.data) % sizeof(Vec) == 0;
   }
 
   Patch patch(const View& view, Channels channels, Rect rect) const {
-    return Patch(view, channels, rect, channels.step, Schedule::may_stay(p, view));
+    return Patch(view, channels, rect, channels.step, Schedule::may_stay(p, view), shuffle_);
   }
 
   void find_windows(Index sample) {
@@ -149,7 +143,7 @@ class SlidingTask {
     w.outputs = piece.outputs, w.blocks = window.count, w.overlap = overlap_of(window);
     w.weights = weights ? weights + first : nullptr, w.gradients = gradients ? gradients + first : nullptr;
     w.kernel_block = k.block, w.kernel_row = p.across.kernel * kLanes, w.bias = k.kernel - tap;
-    w.fetches = in_place && from_memory();
+    w.fetches = in_place && from_memory(p);
     w.prefetcher = w.fetches ? &prefetcher_ : prefetcher();
     return w;
   }
@@ -187,17 +181,20 @@ class SlidingTask {
 
   // Has the staged result of this image, and the staged operands of the next, fetched while this one is computed.
   void prefetch(const Piece& piece, Index r, Index image, const Patch& x, const Patch& y, const Patch* dx) {
+    // A shuffle keeps the channels of a chunk among themselves.
+    const Channels channels = shuffle_ ? Channels{channels_.order - shuffle_->order(), channels_.count} : channels_;
+    const Channels filters = shuffle_ ? channels : filters_;
     prefetcher_.clear();
-    if ((x.stays() && y.stays()) || !from_memory()) return;
-    if (!dx && !y.stays()) prefetcher_.add(piece.y, image, filters_, piece.outputs);
-    if (dx && !dx->stays()) prefetcher_.add(piece.dx, image, channels_, owned_inputs(piece));
+    if ((x.stays() && y.stays()) || !from_memory(p)) return;
+    if (!dx && !y.stays()) prefetcher_.add(piece.y, image, filters, piece.outputs);
+    if (dx && !dx->stays()) prefetcher_.add(piece.dx, image, channels, owned_inputs(piece));
     const bool last = image + 1 == piece.images.end;
     if (!last || r + 1 < regions_.end) {
       const Piece next = last ? schedule_.region(r + 1) : piece;
       const Index next_image = last ? next.images.begin : image + 1;
       const Rect sources{next.down.forward(next.outputs.rows).sources(), p.across.forward(next.outputs.cols).sources()};
-      if (dx && !y.stays()) prefetcher_.add(next.y, next_image, filters_, next.outputs);
-      if ((!dx || p.dw.data) && !x.stays()) prefetcher_.add(next.x, next_image, channels_, sources);
+      if (dx) prefetcher_.add(next.y, next_image, filters, next.outputs);
+      if (!dx || p.dw.data) prefetcher_.add(next.x, next_image, channels, sources);
     }
     const Index outputs = !dx || p.dw.data ? piece.outputs.area() * p.group_filters : 0;
     prefetcher_.spread_over(k.blocks() * (outputs + (p.dx.data ? owned_inputs(piece).area() * p.group_channels : 0)));
@@ -209,7 +206,7 @@ class SlidingTask {
   template <bool Gradient>
   void slide_filters(const Piece& piece, Index image, const Phase& down, const Phase& across, const Patch& x,
                      const Patch& y, float* kernels) {
-    const bool streamed = !Gradient && y.stays() && streams(p.y), fetched = from_memory();
+    const bool streamed = !Gradient && y.stays() && streams(p.y), fetched = x.stays() && y.stays() && from_memory(p);
     for (const Window& window : windows_) {
       const auto [first, count, radius] = window;
       if (can_walk(p, radius, Dtype::kFloat32)) {
@@ -225,8 +222,8 @@ class SlidingTask {
         slide<Gradient>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)),
                          x.blocks_from(first, image), y.blocks_from(first, image, filter), count, p.group_channels,
                          x.plane(), own + filter * k.filter, k.block, k.kernel, p.across.kernel * kLanes,
-                         k.bias_of(own, filter), k.block, fetched && x.stays(), fetched && y.stays() && !streamed,
-                         streamed, prefetcher(), overlap_of(window)});
+                         k.bias_of(own, filter), k.block, fetched, fetched && !streamed, streamed, prefetcher(),
+                         overlap_of(window)});
       }
     }
   }
@@ -235,7 +232,7 @@ class SlidingTask {
   void slide_channels(const Piece& piece, Index image, const Phases& phases, const Patch& dy, const Patch& dx) {
     if (p.dtype == Dtype::kFloat16 && p.radii) drop_empty_filters(image, dy);
     float* const kernels = weights_of(image);
-    const bool streamed = dx.stays() && streams(p.dx), fetched = from_memory();
+    const bool streamed = dx.stays() && streams(p.dx), fetched = dy.stays() && dx.stays() && from_memory(p);
     float zeros[kLanes] = {};
     for (const Window& window : windows_) {
       const auto [first, count, radius] = window;
@@ -250,10 +247,12 @@ class SlidingTask {
         const Maps source = dy.blocks_from(first, image), result = dx.blocks_from(first, image, channel);
         for (const Phase& down : phases.rows) {
           for (const Phase& across : phases.cols) {
+            const bool first_col = &across == &phases.cols[0];
             slide<false>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)), source,
                           result, count, p.group_filters, dy.plane(), kernels + first * k.block + channel * k.kernel,
-                          k.block, k.filter, p.across.kernel * kLanes, zeros, 0, fetched && dy.stays(),
-                          fetched && dx.stays() && !streamed, streamed, prefetcher(), overlap_of(window)});
+                          k.block, k.filter, p.across.kernel * kLanes, zeros, 0,
+                          fetched && !p.dw.data && first_col && &down == &phases.rows[0],
+                          fetched && first_col && !streamed, streamed, prefetcher(), overlap_of(window)});
           }
         }
       }
@@ -273,6 +272,7 @@ class SlidingTask {
   const Problem& p;
   const Schedule& schedule_;
   const Kernels& k;
+  const Shuffle* const shuffle_;
   const Span regions_;
   const Index overlap_;
   const Channels channels_, filters_;
@@ -292,15 +292,18 @@ inline std::optional<Order> sort_groups(const Problem& p) {
   for (Index group = 0, filter = 0; group < p.groups; ++group) {
     for (Index i = 0; i < p.group_filters; ++i) radii[group] = std::max(radii[group], p.widest(filter++));
   }
-  Order order(
-      std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
+  Order order(std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
   return order.filters() ? std::optional(std::move(order)) : std::nullopt;
 }
 
 class Depthwise {
  public:
   explicit Depthwise(const Problem& problem)
-      : p(problem), taps_(p), order_(sort_groups(p)), schedule_(p, order_.has_value()) {
+      : p(problem),
+        taps_(p),
+        shuffle_(Shuffle::of(p, !Schedule::stays(p, p.x))),
+        order_(shuffle_ ? std::nullopt : sort_groups(p)),
+        schedule_(p, shuffle_ || order_, shuffle_ ? shuffle_->unit() : 0) {
     if (!schedule_.overlap()) return;
     overlapping_.resize(p.groups + schedule_.overlap());
     std::iota(overlapping_.begin(), overlapping_.end() - kLanes, 0);
@@ -309,7 +312,7 @@ class Depthwise {
 
   void forward() const {
     for_each_task(schedule_.parts(1), [&](const Kernels& kernels, Span, Span regions, Index) {
-      SlidingTask(p, schedule_, kernels, regions, true).forward();
+      SlidingTask(p, schedule_, kernels, shuffle(), regions, true).forward();
     });
   }
 
@@ -324,7 +327,7 @@ class Depthwise {
     for_each_task(parts, [&](const Kernels& kernels, Span groups, Span regions, Index part) {
       const Scratch own({p.dw.data && !shared, kernels.floats()});
       float* total = shared ? sums_of(groups, part) : p.dw.data ? +own : nullptr;
-      SlidingTask(p, schedule_, kernels, regions, p.dx.data).backward(total);
+      SlidingTask(p, schedule_, kernels, shuffle(), regions, p.dx.data).backward(total);
       if (total && !shared) kernels.store_gradients(total);
     });
     if (!shared) return;
@@ -342,11 +345,18 @@ class Depthwise {
  private:
   static constexpr Index kPieceFloats = 32 << 10;  // Adding up fewer partial sums is not worth a task.
 
+  const Shuffle* shuffle() const { return shuffle_ ? &*shuffle_ : nullptr; }
+
   Kernels kernels_of(Span groups) const {
     if (groups.end > p.groups && schedule_.overlap()) {
       return {p, taps_, Channels{0, groups.end, overlapping_.data()}.part(groups)};
     }
-    return {p, taps_, Channels{0, p.groups, order_ ? order_->filters() : nullptr}.part(groups)};
+    return {p, taps_,
+            Channels{0, p.groups,
+                     shuffle_ ? shuffle_->order()
+                     : order_ ? order_->filters()
+                              : nullptr}
+                .part(groups)};
   }
 
   template <class Task>
@@ -361,6 +371,7 @@ class Depthwise {
 
   const Problem& p;
   const Taps taps_;
+  const std::optional<Shuffle> shuffle_;
   const std::optional<Order> order_;
   const Schedule schedule_;
   std::vector<int> overlapping_;  // The group in each lane, if the last block overlaps the one before.

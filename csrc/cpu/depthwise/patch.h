@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prefetch.h"
+#include "shuffle.h"
 
 namespace sdc {
 
@@ -11,10 +12,13 @@ inline Maps cropped(const Maps& maps, Rect rect) {
 
 class Patch {
  public:
-  // A lane stands for a group of `planes` channels, the first of which `channels` names.
-  Patch(const View& view, Channels channels, Rect rect, Index planes = 1, bool may_stay = true)
+  // A lane stands for a group of `planes` channels, the first of which `channels` names. If they are whole units of
+  // a shuffle's order, that moves them.
+  Patch(const View& view, Channels channels, Rect rect, Index planes = 1, bool may_stay = true,
+        const Shuffle* shuffle = nullptr)
       : view_(view),
         channels_(channels),
+        shuffle_(shuffle),
         planes_(planes),
         rect_(rect & view.bounds()),
         stays_(may_stay && usable_in_place(view, channels)),
@@ -43,8 +47,12 @@ class Patch {
     return all.shifted(block * all.block);
   }
 
-  void load(Index image) const { copy(image, load_maps); }
-  void store(Index image) const { copy(image, store_maps); }
+  void load(Index image) const {
+    shuffle_ ? shuffle_->copy<false>(view_, image, channels_, maps(image)) : copy(image, load_maps);
+  }
+  void store(Index image) const {
+    shuffle_ ? shuffle_->copy<true>(view_, image, channels_, maps(image)) : copy(image, store_maps);
+  }
 
  private:
   template <class Move>
@@ -57,6 +65,7 @@ class Patch {
 
   const View& view_;
   const Channels channels_;
+  const Shuffle* const shuffle_;
   const Index planes_;
   const Rect rect_;
   const bool stays_;

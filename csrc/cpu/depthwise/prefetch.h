@@ -4,9 +4,18 @@
 // their own buffers. Asking for all the lines at once would only wait for them there.
 #pragma once
 
-#include "../core/pack.h"
+#include "../core/problem.h"
 
 namespace sdc {
+
+// The bytes of the maps that a pass reads and writes.
+inline Index bytes_of_pass(const Problem& p) {
+  const Index inputs = p.groups * p.group_channels * p.down.in * p.across.in * (p.dx.data && p.dw.data ? 2 : 1);
+  return p.batch * (inputs + p.filters() * p.down.out * p.across.out) * p.x.element_bytes();
+}
+
+// Smaller maps are likely to be in a cache already, and then prefetching them only costs time.
+inline bool from_memory(const Problem& p) { return bytes_of_pass(p) >= 18 << 20; }
 
 class Prefetcher {
  public:
@@ -18,7 +27,7 @@ class Prefetcher {
   };
 
   // Forgets what has not been fetched.
-  void clear() { count_ = current_ = left_ = lines_ = 0; }
+  void clear() { count_ = current_ = left_ = lines_ = due_ = 0; }
 
   bool idle() const { return current_ == count_ && !left_; }
 
@@ -58,15 +67,22 @@ class Prefetcher {
   // Spreads what is queued over this many units of work.
   void spread_over(Index work) { rate_ = ceil_div(lines_ << 8, std::max<Index>(work, 1)); }
 
-  // Called after each piece of work.
-  SDC_INLINE void advance(Index work) {
-    for (Index wanted = (work * rate_ + 255) >> 8; wanted > 0;) {
-      if (!left_ && !next_run()) return;
-      const Index count = std::min(wanted, left_), step = step_;
-      const char* at = at_;
-      for (Index i = 0; i < count; ++i, at += step) __builtin_prefetch(at, 0, 2);
-      at_ = at, left_ -= count, wanted -= count;
-    }
+  // Called for each piece of work.
+  SDC_INLINE void advance(Index work) { fetch_now((work * rate_ + 255) >> 8); }
+
+  // The same for a kernel that can spread this many adjacent lines over the work, since a burst of prefetches holds up
+  // the loads behind it. Returns the first of them for `fetch`, or null if they are not due or not adjacent.
+  SDC_INLINE const char* claim(Index work, Index lines) {
+    if ((due_ += work * rate_) <= 0) return nullptr;
+    if (__builtin_expect(left_ < lines || step_ != kLineBytes || due_ > lines << 9, 0)) return catch_up(), nullptr;
+    due_ -= lines << 8, left_ -= lines;
+    return std::exchange(at_, at_ + lines * kLineBytes);
+  }
+
+  template <int Lines>
+  static SDC_INLINE const char* fetch(const char* first) {
+    SDC_UNROLL for (int i = 0; i < Lines; ++i) __builtin_prefetch(first + i * kLineBytes, 0, 2);
+    return first + Lines * kLineBytes;
   }
 
  private:
@@ -77,6 +93,22 @@ class Prefetcher {
     Loop loops[3];
     Index middle, outer;
   };
+
+  SDC_INLINE void fetch_now(Index wanted) {
+    while (wanted > 0) {
+      if (__builtin_expect(!left_, 0) && !next_run()) return;
+      const Index count = std::min(wanted, left_), step = step_;
+      const char* at = at_;
+      for (Index i = 0; i < count; ++i, at += step) __builtin_prefetch(at, 0, 2);
+      at_ = at, left_ -= count, wanted -= count;
+    }
+  }
+
+  __attribute__((noinline)) void catch_up() {
+    fetch_now((due_ + 255) >> 8);
+    due_ = 0;
+    if (idle()) rate_ = 0;
+  }
 
   bool next_run() {
     if (current_ == count_) return false;
@@ -89,7 +121,8 @@ class Prefetcher {
 
   Box queue_[3];
   const char* at_ = nullptr;
-  Index count_ = 0, current_ = 0, left_ = 0, step_ = 0, lines_ = 0, rate_ = 0;
+  Index count_ = 0, current_ = 0, left_ = 0, step_ = 0, lines_ = 0;
+  Index rate_ = 0, due_ = 0;  // In 256ths of a line: for each unit of work, and what `claim` is behind.
 };
 
 }  // namespace sdc

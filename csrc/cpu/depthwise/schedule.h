@@ -22,16 +22,19 @@ struct Piece {
 
 class Schedule {
  public:
-  Schedule(const Problem& problem, bool sorted)
+  // Chunks have whole multiples of `unit` blocks, if that is not 0.
+  Schedule(const Problem& problem, bool sorted, Index unit)
       : p(problem),
         walks_(!sorted && can_walk(p, p.outer_ring(), p.x.dtype) && all_maps([&](const View& view) {
           return view.channel == 1 && !view.accumulate && view.dtype == p.x.dtype;
         })),
-        all_in_place_(walks_ || (!sorted && all_maps([&](const View& view) { return stays(view); }))),
-        in_place_(all_in_place_ || (!sorted && stays(p.x))),
+        all_in_place_(walks_ || (!sorted && all_maps([&](const View& view) { return stays(p, view); }))),
+        in_place_(all_in_place_ || (!sorted && stays(p, p.x))),
         residues_(count_residues()),
         down_(residue(0).down),
-        unit_(p.x.interleaved() ? kLineFloats / kLanes : 1),
+        unit_(unit                ? unit
+              : p.x.interleaved() ? kLineFloats / kLanes
+                                  : 1),
         whole_blocks_(p.groups / kLanes),
         whole_chunks_(count_whole_chunks()),
         grid_(cut_regions()) {}
@@ -39,6 +42,10 @@ class Schedule {
   // Larger kernels reread their source often enough to repay a copy, the sooner if pixels crowd into few cache sets.
   static bool may_stay(const Problem& p, const View& view) {
     return p.taps() <= (view.pixel % 128 ? 13 * 13 : view.pixel % 512 ? 7 * 7 : view.pixel % 1024 ? 5 * 5 : 4 * 4);
+  }
+
+  static bool stays(const Problem& p, const View& view) {
+    return p.group_channels * p.group_filters == 1 && usable_in_place(view, {0, kLanes}) && may_stay(p, view);
   }
 
   // Whether the walking kernels take the whole layer, where it lies.
@@ -80,10 +87,6 @@ class Schedule {
   static constexpr Index kTasksPerThread = 4;         // Evens out skipping; each adds a set of sums.
   static constexpr Index kRegionPixels = 4096;        // Bounds the length of a running sum.
   static constexpr Index kFewPixels = 1024;           // With fewer, reading the weights is much of the work.
-
-  bool stays(const View& view) const {
-    return p.group_channels * p.group_filters == 1 && usable_in_place(view, {0, kLanes}) && may_stay(p, view);
-  }
 
   // Whether there is a whole block, and this holds for each of the pass's maps.
   template <class F>
@@ -152,7 +155,7 @@ class Schedule {
   const bool walks_, all_in_place_, in_place_;
   const Index residues_;
   const Axis down_;
-  const Index unit_;  // The blocks that share a cache line stay together.
+  const Index unit_;  // The blocks that share a cache line, or are sorted together, stay together.
   const Index whole_blocks_, whole_chunks_;
   const Grid grid_;
 };

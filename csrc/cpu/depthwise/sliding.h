@@ -20,23 +20,13 @@ struct Slide {
   Index kernel_block, kernel_plane, kernel_row;
   float* bias;  // A vector for each block: the start of each result, or the sum of the output gradient.
   Index bias_block;
-  bool fetches_source = false, fetches_result = false;  // Maps that are used in place come from memory.
+  bool fetches_source = false, fetches_result = false;  // These maps are used in place, and come from memory.
   bool streams = false;                                 // Results bypass the caches.
   Prefetcher* prefetcher = nullptr;                     // Advances by one for each vector of results.
   Index overlap = 0;                                    // The last block starts this many lanes early in the maps.
 };
 
 namespace sliding {
-
-// Each block fetches a part of a later strip: its share in address order if the blocks cover most of a pixel, and else
-// its own lines.
-template <int Pixels>
-SDC_INLINE void prefetch(Index pixel, Index blocks, const float* strip, Index block) {
-  if (4 * blocks * kLanes > 3 * pixel) return prefetch_share<Pixels>(strip, block);
-  if (block * kLanes % kLineFloats) return;
-  strip += block * kLanes;
-  SDC_UNROLL for (int i = 0; i < Pixels; ++i, strip = opaque(strip + pixel)) __builtin_prefetch(strip);
-}
 
 // A bit for each source that is no padding, and from kTapBits up for each tap that exists.
 using Present = std::uint64_t;
@@ -58,7 +48,7 @@ struct Pass {
 
 // Up to `Pixels` results, and their passes. Every row of results has the same strips.
 struct Strip {
-  Index source, result, pixels, first_pass, end_pass;
+  Index result, pixels, first_pass, end_pass;
 };
 
 class Strips {
@@ -114,8 +104,7 @@ class Strips {
                             plane * s.kernel_plane + across.tap[tap] * kLanes, present});
         }
       }
-      strips.push_back({(across.source(x, across.taps / 2) - bounds.begin) * s.source.pixel,
-                        (across.out[x] - s.result.rect.cols.begin) * s.result.pixel, pixels, first_pass,
+      strips.push_back({(across.out[x] - s.result.rect.cols.begin) * s.result.pixel, pixels, first_pass,
                         static_cast<Index>(passes.size())});
     }
     key_ = key_of(s);
@@ -139,29 +128,70 @@ struct Strips::Cache {
   std::size_t cuts = 0;
 };
 
-// A block goes through a band of a strip's rows at once, so that its kernels and sources stay in the L1 cache. The
-// next band is prefetched meanwhile, so bands of long rows are lower.
-constexpr Index kHighBand = 7, kLowBand = 4, kBandFloats = 40 << 10;
+constexpr Index kMostRows = 14;  // Of a band.
 
-inline Index band_height(const Slide& s) {
-  return kHighBand * s.down.stride * s.source.row <= kBandFloats ? kHighBand : kLowBand;
-}
-
-// One row of results, as offsets from the first strip of the first block.
-struct Row {
-  Index source, result, kernel, taps;
-  Index later_source;  // What the same row of the next band will be the first to read.
+// Where one block takes one strip through a band of rows.
+struct Place {
+  Index block;
+  Strip strip;
+  const float* sources;  // The block's first.
+  float* results;        // The strip's first in the band.
+  Prefetcher* prefetcher;
 };
 
-__attribute__((noinline)) inline Index find_band(const Slide& s, Index first, Index height, Row* band) {
-  const Index count = std::min(height, s.down.count - first), top = s.source.rect.rows.begin;
+// Queues what the band of results from row `y` on is the first to touch. Past the last row that is the next image.
+__attribute__((noinline)) inline void fetch_band(const Slide& s, Index y, Index height, Prefetcher& prefetcher) {
+  const auto add = [&](const Maps& maps, Index top, Index rows, Index step) {
+    constexpr Index kBytes = sizeof(float);
+    prefetcher.add(reinterpret_cast<const char*>(maps.at(top, maps.rect.cols.begin)),
+                   (s.blocks * kLanes - s.overlap) * kBytes, {maps.rect.cols.size(), maps.pixel * kBytes},
+                   {rows, step * maps.row * kBytes});
+  };
+  prefetcher.clear();
+  if (s.fetches_source) add(s.source, s.down.source(y - 1, s.down.taps - 1) + 1, height * s.down.stride, 1);
+  if (s.fetches_result) add(s.result, s.down.out[y], height, s.down.out.step);
+}
+
+// A block goes through a band of a strip's rows at once, so that its kernels and sources stay in the L1 cache. Calls
+// `start(first row, rows)` for each band, and then `visit(place)` for each block and strip.
+template <class Start, class Visit>
+SDC_INLINE void for_each_strip(const Slide& s, const Strips& table, Start start, Visit visit) {
+  // The next band is prefetched meanwhile, so bands of long rows are lower.
+  constexpr Index kBandFloats = 40 << 10, kLeastRows = 4;
+  const bool fetches = s.fetches_source || s.fetches_result;
+  const Index fitting = kBandFloats / std::max<Index>(s.down.stride * s.source.row, 1);
+  const Index bands = ceil_div(s.down.count, fetches ? std::clamp(fitting, kLeastRows, kMostRows) : kMostRows);
+  const Index height = ceil_div(s.down.count, std::max<Index>(bands, 1));
+  Prefetcher own;
+  for (Index y = 0; y < s.down.count; y += height) {
+    const Index rows = std::min(height, s.down.count - y);
+    if (fetches) fetch_band(s, y + rows, height, own), own.spread_over(s.blocks * rows * s.across.count);
+    start(y, rows);
+    float* const results = s.result.data + (s.down.out[y] - s.result.rect.rows.begin) * s.result.row;
+    // The blocks that share a cache line go together.
+    for (Index line = 0; line < s.blocks; line += kLineFloats / kLanes) {
+      for (const Strip& strip : table.strips) {
+        for (Index b = line; b < std::min(line + kLineFloats / kLanes, s.blocks); ++b) {
+          const Index early = b + 1 == s.blocks ? s.overlap : 0;
+          visit({b, strip, s.source.data + b * s.source.block - early,
+                 results + b * s.result.block - early + strip.result, fetches ? &own : s.prefetcher});
+        }
+      }
+    }
+  }
+}
+
+// One row of results, as offsets from the first source and the first tap of a block.
+struct Row {
+  Index source, kernel, taps;
+};
+
+__attribute__((noinline)) inline void find_rows(const Slide& s, Index first, Index count, Row* rows) {
   for (Index i = 0, y = first; i < count; ++i, ++y) {
     const Span live = s.down.taps_within(y, s.source.rect.rows);
-    band[i] = {(s.down.source(y, live.begin) - top) * s.source.row,
-               (s.down.out[y] - s.result.rect.rows.begin) * s.result.row, s.down.tap[live.begin] * s.kernel_row,
-               live.size(), (s.down.source(y + height, s.down.taps - 1) - top) * s.source.row};
+    rows[i] = {(s.down.source(y, live.begin) - s.source.rect.rows.begin) * s.source.row,
+               s.down.tap[live.begin] * s.kernel_row, live.size()};
   }
-  return count;
 }
 
 // Stride 0 stands for any stride, with one tap at a time.
@@ -253,95 +283,105 @@ struct Window {
     f(std::integral_constant<Present, 0>{});
   }
 
-  __attribute__((noinline)) static void run(const Slide& slide) {
-    const Slide s = slide;
+  static const Strips& strips_of(const Slide& s) {
     thread_local Strips::Cache cache;
-    const Strips& table = cache.find(slide, Pixels, Taps, Stride != 0);
+    return cache.find(s, Pixels, Taps, Stride != 0);
+  }
+
+  // Leaves the whole of each result in its first sum.
+  static SDC_INLINE void join(Results& results) {
+    SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
+      SDC_UNROLL for (int j = 1; j < kSums; ++j) results[0][i] += std::exchange(results[j][i], Vec{});
+    }
+  }
+
+  template <class F>
+  static SDC_INLINE void for_each_result(float* at, Index step, Index pixels, F f) {
+    pixels = opaque(pixels);
+    SDC_UNROLL for (int i = 0; i < Pixels; ++i, at = opaque(at + step)) {
+      if (__builtin_expect(i == pixels, 0)) break;
+      f(i, at);
+    }
+  }
+
+  static SDC_INLINE void write(const Slide& s, float* to, Index step, Index pixels, const Vec (&results)[Pixels]) {
+    if (kCanStream && s.streams) {
+      for_each_result(to, step, pixels, [&](int i, float* at) SDC_LAMBDA { stream(at, results[i]); });
+    } else {
+      for_each_result(to, step, pixels, [&](int i, float* at) SDC_LAMBDA { store(at, results[i]); });
+    }
+  }
+
+  __attribute__((noinline)) static void run(const Slide& slide) {
+    // The lines that a kernel row prefetches: enough for the sources and the results of a square window.
+    constexpr int kFetched = ceil_div(Pixels * (kStep * kStep + 1) * kLanes, Taps * kLineFloats);
+    const Slide s = slide;
+    const Strips& table = strips_of(slide);
     const Pass* const passes = table.passes.data();
     const Index source_step = s.source.pixel * (Stride ? 1 : s.across.stride);
     const Index source_row = s.source.row * s.down.dilation, result_step = s.result.pixel * s.across.out.step;
     const Index kernel_step = s.across.tap.step * kLanes, kernel_row = s.down.tap.step * s.kernel_row;
-    // The phases of a strided input gradient interleave, and each prefetches another part of their strip.
-    const Index height = band_height(slide);
-    const Index later_result = height * s.result.row * s.down.out.step +
-                               s.across.out.first % s.across.out.step * (Pixels - 1) * s.result.pixel;
-    for (Index y = 0; y < s.down.count; y += height) {
-      Row band[kHighBand];
-      const Row* const band_end = band + find_band(slide, y, height, band);
-      for (const Strip strip : table.strips) {
-        const float* sources = s.source.data;
-        float *block_results = s.result.data + strip.result, *kernels = s.kernels, *bias = s.bias;
-        for (Index b = 0; b < s.blocks; ++b) {
-          if (b + 1 == s.blocks) sources -= s.overlap, block_results -= s.overlap;
-          for (const Row* r = band; r < band_end; ++r) {
-            float* const result = block_results + r->result;
-            if (s.fetches_source) {
-              SDC_UNROLL for (int i = 0; i < kStep; ++i) {
-                const float* later = s.source.data + r->later_source + strip.source - i * s.source.row;
-                prefetch<Pixels * kStep>(s.source.pixel, s.blocks, later, b);
-              }
-            }
-            if (s.fetches_result) {
-              prefetch<Pixels>(s.result.pixel, s.blocks, s.result.data + strip.result + r->result + later_result, b);
-            }
-            if (s.prefetcher) s.prefetcher->advance(strip.pixels);
-            Results results = {};
-            const auto for_each_result = [&](auto f) SDC_LAMBDA {
-              float* at = result;
-              const Index pixels = opaque(strip.pixels);
-              SDC_UNROLL for (int i = 0; i < Pixels; ++i, at = opaque(at + result_step)) {
-                if (__builtin_expect(i == pixels, 0)) break;
-                f(i, at);
-              }
-            };
-            if constexpr (Gradient) {
-              for_each_result([&](int i, float* at) SDC_LAMBDA { results[0][i] = load(at); });
-              Vec sums[2] = {results[0][0], results[0][1]};
-              SDC_UNROLL for (int i = 2; i < Pixels; ++i) sums[i % 2] += results[0][i];
-              store(bias, load(bias) + (sums[0] + sums[1]));
-            } else {
-              SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] = load(bias);
-            }
-            float earlier[Pixels * kLanes];  // What has been set aside from a long sum.
-            Index terms = 0;
-            bool has_earlier = false;
-            const Pass* const end = passes + (r->taps ? strip.end_pass : strip.first_pass);
-            for (const Pass* pass = passes + strip.first_pass; pass < end; ++pass) {
-              const float* from = sources + r->source + pass->source;
-              float* kernel = kernels + r->kernel + pass->kernel;
-              const Present present = pass->present;
-              with_known(present, [&](auto known) SDC_LAMBDA {
-                Index left = r->taps;
-                do row<known()>(results, from, source_step, kernel, kernel_step, present);
-                while (from += source_row, kernel += kernel_row, --left);
-              });
-              if (Gradient || __builtin_expect((terms += r->taps * Taps) < kTermsPerSum, 1)) continue;
-              if (!has_earlier) std::fill_n(earlier, Pixels * kLanes, 0.0f);
-              SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
-                SDC_UNROLL for (int j = 1; j < kSums; ++j) results[0][i] += std::exchange(results[j][i], Vec{});
-                store(earlier + i * kLanes, load(earlier + i * kLanes) + std::exchange(results[0][i], Vec{}));
-              }
-              terms = 0, has_earlier = true;
-            }
-            if constexpr (Gradient) continue;
-            if (__builtin_expect(has_earlier, 0)) {
-              SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] += load(earlier + i * kLanes);
-            }
-            if constexpr (kSums == 2) {
-              SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] += results[1][i];
-            }
-            if (kCanStream && s.streams) {
-              for_each_result([&](int i, float* at) SDC_LAMBDA { stream(at, results[0][i]); });
-            } else {
-              for_each_result([&](int i, float* at) SDC_LAMBDA { store(at, results[0][i]); });
-            }
-          }
-          block_results += s.result.block, sources += s.source.block, kernels += s.kernel_block, bias += s.bias_block;
+    Row band[kMostRows];
+    const Row* band_end = band;
+    const auto find_band = [&](Index y, Index rows) { find_rows(slide, y, rows, band), band_end = band + rows; };
+    for_each_strip(s, table, find_band, [&](const Place place) SDC_LAMBDA {
+      const Strip strip = place.strip;
+      float *const kernels = s.kernels + place.block * s.kernel_block, *const bias =
+                                                                           s.bias + place.block * s.bias_block;
+      float* result = place.results;
+      for (const Row* r = band; r < band_end; ++r, result += s.result.row * s.down.out.step) {
+        const char* ahead = place.prefetcher ? place.prefetcher->claim(strip.pixels, kFetched * r->taps) : nullptr;
+        Results results = {};
+        if constexpr (Gradient) {
+          for_each_result(result, result_step, strip.pixels,
+                          [&](int i, float* at) SDC_LAMBDA { results[0][i] = load(at); });
+          Vec sums[2] = {results[0][0], results[0][1]};
+          SDC_UNROLL for (int i = 2; i < Pixels; ++i) sums[i % 2] += results[0][i];
+          store(bias, load(bias) + (sums[0] + sums[1]));
+        } else {
+          SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] = load(bias);
         }
+        float earlier[Pixels * kLanes];  // What has been set aside from a long sum.
+        Index terms = 0;
+        bool has_earlier = false;
+        const Pass* const end = passes + (r->taps ? strip.end_pass : strip.first_pass);
+        for (const Pass* pass = passes + strip.first_pass; pass < end; ++pass) {
+          const float* from = place.sources + r->source + pass->source;
+          float* kernel = kernels + r->kernel + pass->kernel;
+          const Present present = pass->present;
+          with_known(present, [&](auto known) SDC_LAMBDA {
+            Index left = r->taps;
+            do {
+              if (ahead) ahead = Prefetcher::fetch<kFetched>(ahead);
+              row<known()>(results, from, source_step, kernel, kernel_step, present);
+            } while (from += source_row, kernel += kernel_row, --left);
+          });
+          ahead = nullptr;
+          if (Gradient || __builtin_expect((terms += r->taps * Taps) < kTermsPerSum, 1)) continue;
+          if (!has_earlier) std::fill_n(earlier, Pixels * kLanes, 0.0f);
+          join(results);
+          SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
+            store(earlier + i * kLanes, load(earlier + i * kLanes) + std::exchange(results[0][i], Vec{}));
+          }
+          terms = 0, has_earlier = true;
+        }
+        if constexpr (Gradient) continue;
+        if (__builtin_expect(has_earlier, 0)) {
+          SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] += load(earlier + i * kLanes);
+        }
+        join(results);
+        write(s, result, result_step, strip.pixels, results[0]);
       }
-    }
+    });
   }
 };
+
+// The results in a strip of a row this long. Seven divide the maps of ImageNet models; eight keep both multipliers
+// busy; fourteen load each tap half as often.
+inline Index strip_width(Index count, bool may_be_wide = true) {
+  if (kRegisters >= 32 && may_be_wide && 7 * round_up(count, 14) <= 8 * count) return 14;
+  return count <= kTiny ? kTiny : ceil_div(count, 7) == ceil_div(count, 8) ? 7 : 8;
+}
 
 // How many taps to hold: what wastes least on this many, counting what each further pass repeats.
 inline Index taps_held(Index taps) {
@@ -361,21 +401,17 @@ void slide(const Slide& s) {
     if (s.across.taps > 7 && count <= kNarrow && s.source.rect.cols.size() <= kNarrow) {
       return Window<Gradient, kNarrow, kNarrowTaps, 1>::run(s);
     }
+    const Index pixels = strip_width(count, taps % 2 && taps > 1);
     if constexpr (kRegisters >= 32) {
-      if (taps % 2 && taps > 1 && 7 * round_up(count, 14) <= 8 * count) {
+      if (pixels == 14)
         return with_constant<3, 5, 7>(taps, [&](auto held) { Window<Gradient, 14, held(), 1>::run(s); });
-      }
     }
-  }
-  // Seven pixels divide the maps of ImageNet models; eight keep both multipliers busy.
-  const Index pixels = count <= kTiny ? kTiny : ceil_div(count, 7) == ceil_div(count, 8) ? 7 : 8;
-  if (stride == 1 && dense) {
     return with_constant<kTiny, 7, 8>(pixels, [&](auto size) {
       with_constant<1, 2, 3, 4, 5, 7>(taps,
                                       [&](auto held) { Window<Gradient, decltype(size)::value, held(), 1>::run(s); });
     });
   }
-  with_constant<8, 7>(pixels, [&](auto size) {
+  with_constant<8, 7>(strip_width(count, false), [&](auto size) {
     if (stride > 2 || !dense || taps < 3) return Window<Gradient, size(), 1, 0>::run(s);
     with_constant<3, 7, 5>(taps, [&](auto held) { Window<Gradient, decltype(size)::value, held(), 2>::run(s); });
   });

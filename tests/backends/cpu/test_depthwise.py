@@ -62,6 +62,14 @@ SLIDING |= {
     "3x3, weight gradient alone": layer(19, 14, 3, needs=(False, True, True), **LAST),
     "3x3 windows of a larger kernel": layer(35, (9, 12), 7, radius=1, **LAST),
 }
+# Channels-last maps are sorted a few blocks at a time, if that skips as much as it does here.
+PRUNED = {"radius": (4, 1, 0, -1, 2, 1, 1, 1), **LAST}
+SLIDING |= {
+    **{f"shuffled, {channels} channels": layer(channels, (12, 13), 9, **PRUNED) for channels in (64, 83, 96, 112)},
+    **{f"shuffled, {str(dtype)[6:]}": layer(83, (12, 13), 9, dtype=dtype, **PRUNED) for dtype in launch.DTYPES[1:]},
+    "shuffled, stride 2": layer(64, (25, 27), 13, stride=2, batch=1, **PRUNED | {"radius": (6, *[0] * 7)}),
+    "shuffled, in regions": layer(96, (70, 30), 9, batch=1, **PRUNED),
+}
 PLANAR = {
     **{f"1-D, {k} taps": layer(3, (1, 150), (1, k)) for k in (2, 3, 9, 17, 31, 32, 70)},
     **{f"3x3 on {width} columns": layer(3, (5, width), 3) for width in (1, 3, 8, 16, 17)},

@@ -1,0 +1,140 @@
+// Sorts the channels of channels-last maps by radius while they are staged.
+//
+// A full sort would move each element alone. Here a few neighbouring blocks, a unit, are sorted among themselves. Their
+// vectors of one pixel fit in registers, where each new vector takes one shuffle for every two old ones.
+#pragma once
+
+#include <optional>
+
+#include "prefetch.h"
+
+namespace sdc {
+
+class Shuffle {
+ public:
+  // Null unless the layer is depthwise and channels-last, and skipping saves more than this costs. `staged` says
+  // whether its maps would be copied anyway.
+  static std::optional<Shuffle> of(const Problem& p, bool staged) {
+    const Index blocks = p.groups / kLanes;
+    const auto fits = [](const View& view) { return !view.data || (view.interleaved() && !view.accumulate); };
+    if (kLanes < 8 || !p.radii || p.per == Per::kSample || p.group_channels * p.group_filters > 1 || blocks < 2 ||
+        p.taps() <= 9 || !fits(p.x) || !fits(p.y) || !fits(p.dx)) {
+      return {};
+    }
+    // All in multiplications of vectors, over the pass.
+    const double inputs = double(p.batch) * p.down.in * p.across.in,
+                 outputs = double(p.batch) * p.down.out * p.across.out;
+    const int sums = p.dx.data && p.dw.data ? 2 : 1;
+    const Index unit = ceil_div(blocks, ceil_div(blocks, kMostBlocks));
+    const bool spills = from_memory(p) && unit * kLanes * p.down.in * p.across.in > kCachedFloats;
+    const double each = spills ? kSpilled : staged ? kShuffled : kStaged;
+    const double price = blocks * (each * (sums * inputs + outputs) + kPlanned);
+    const auto work = [&](int radius) {
+      return double(sums) * p.batch * reads(p.down, radius) * reads(p.across, radius);
+    };
+    if (blocks * work(p.outer_ring()) <= price) return {};
+    std::vector<double> works(p.outer_ring() + 2);
+    for (int radius = 0; radius <= p.outer_ring(); ++radius) works[radius + 1] = work(radius);
+
+    Shuffle shuffle(p, unit);
+    double saved = 0;
+    for (Index first = 0; first < blocks * kLanes; first += kLanes) {
+      saved += works[*std::max_element(p.radii + first, p.radii + first + kLanes) + 1] -
+               works[p.radii[shuffle.order_[first]] + 1];
+    }
+    return saved > price ? std::optional(std::move(shuffle)) : std::nullopt;
+  }
+
+  // The blocks of a unit. The last may have fewer, and a last block that is not full stays as it is.
+  Index unit() const { return unit_; }
+  // The channel in each lane.
+  const int* order() const { return order_.data(); }
+
+  // `load_maps`, or `store_maps`, for whole units of the order, and maps that lie within the image.
+  template <bool Store>
+  void copy(const View& view, Index image, Channels channels, const Maps& maps) const {
+    const Index first = channels.order - order();
+    const auto [rows, cols] = maps.rect;
+    with_element(view.dtype, [&, rows = rows, cols = cols](auto element) {
+      using T = decltype(element);
+      for (Index y = rows.begin; y < rows.end; ++y) {
+        T* tensor = static_cast<T*>(view.data) + image * view.image + y * view.row + cols.begin * view.pixel + first;
+        for (Index b = 0; b < channels.blocks(); b += unit_) {
+          const Index blocks = std::min(unit_, channels.blocks() - b);
+          with_constant<4, kMostBlocks>(std::max<Index>(blocks, 4), [&](auto held) {
+            copy_row<Store, held()>(tensor + b * kLanes, view.pixel, maps.at(y, cols.begin) + b * maps.block, maps,
+                                    blocks, (Store ? places_ : picks_).data() + first + b * kLanes);
+          });
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr int kMostBlocks = kLanes == 16 ? 6 : 4;
+  // What a vector costs to shuffle in a copy; to copy for that alone; and the same if a unit's staged maps are so large
+  // that those arriving from memory push them out of the L2 cache. Then what a block costs to sort.
+  static constexpr double kShuffled = 2, kStaged = 10, kSpilled = 25, kPlanned = 1000;
+  static constexpr Index kCachedFloats = 32 << 10;
+
+  // The products along one axis that are not skipped, for a filter of this radius.
+  static Index reads(const Axis& axis, int radius) {
+    const Phase phase = axis.forward({0, axis.out}).only_taps(axis.window(radius));
+    Index count = 0;
+    for (Index j = 0; j < phase.taps; ++j) count += phase.results_within(j, {0, axis.in}).size();
+    return count;
+  }
+
+  Shuffle(const Problem& p, Index unit) : unit_(unit), order_(p.groups), picks_(p.groups), places_(p.groups) {
+    const Index sorted = p.groups / kLanes * kLanes, outer = p.outer_ring();
+    std::iota(order_.begin() + sorted, order_.end(), sorted);
+    std::vector<int> next(outer + 3);
+    for (Index first = 0; first < sorted; first += unit * kLanes) {
+      const int* radii = p.radii + first;
+      const int count = std::min(unit * kLanes, sorted - first);
+      std::fill(next.begin(), next.end(), 0);
+      for (int i = 0; i < count; ++i) ++next[outer - radii[i] + 1];
+      std::partial_sum(next.begin(), next.end(), next.begin());
+      for (int i = 0; i < count; ++i) {
+        const int place = next[outer - radii[i]]++;
+        order_[first + place] = first + i, picks_[first + place] = i, places_[first + i] = place;
+      }
+    }
+  }
+
+  // One unit on one row. Lane i of the unit's new vectors is lane `picks[i]` of its old ones.
+  template <bool Store, int Held, class T>
+  __attribute__((noinline)) static void copy_row(T* tensor, Index pixel, float* buffer, const Maps& maps, Index blocks,
+                                                 const int* picks) {
+    const Index cols = maps.rect.cols.size(), buffer_pixel = maps.pixel, buffer_block = maps.block;
+    IntVec own[Held] = {}, from[Held][Held / 2];
+    SDC_UNROLL for (int i = 0; i < Held; ++i) {
+      if (i < blocks) own[i] = load<IntVec>(picks + i * kLanes);
+      SDC_UNROLL for (int pair = 1; pair < Held / 2; ++pair) from[i][pair] = (2 * pair * kLanes - 1 - own[i]) >> 31;
+    }
+    for (Index x = 0; x < cols; ++x, tensor += pixel, buffer += buffer_pixel) {
+      Vec old[Held];
+      SDC_UNROLL for (int i = 0; i < Held; ++i) {
+        old[i] = i >= blocks ? Vec{} : Store ? load(buffer + i * buffer_block) : read<kLanes>(tensor + i * kLanes);
+      }
+      SDC_UNROLL for (int i = 0; i < Held; ++i) {
+        if (i >= blocks) break;
+        IntVec bits = bits_as<IntVec>(permute(old[0], old[1], own[i]));
+        SDC_UNROLL for (int pair = 1; pair < Held / 2; ++pair) {
+          bits ^= (bits ^ bits_as<IntVec>(permute(old[2 * pair], old[2 * pair + 1], own[i]))) & from[i][pair];
+        }
+        if constexpr (Store) {
+          write_rounded<kLanes>(tensor + i * kLanes, rounded<T, kLanes>(bits_as<Vec>(bits)));
+        } else {
+          store(buffer + i * buffer_block, bits);
+        }
+      }
+    }
+  }
+
+  Index unit_;
+  std::vector<int> order_;
+  std::vector<int> picks_, places_;  // Within a unit: the channel in each lane, and the lane of each channel.
+};
+
+}  // namespace sdc
