@@ -202,7 +202,7 @@ class Walker {
   }
 
   // The last position up to this one that an output's first tap reads.
-  static Index aligned(const Axis& axis, Index input) { return input - (input + axis.padding) % Stride; }
+  static Index aligned(const Axis& axis, Index input) { return input - ((input + axis.padding) & (Stride - 1)); }
 
   // Queues what the band from this row of outputs is the first to touch. Past the last row that is the next image.
   __attribute__((noinline)) static void fetch_band(const Walk& w, Index top, bool backward) {

@@ -61,6 +61,7 @@ SLIDING |= {
     "3x3, input gradient alone": layer(19, 14, 3, needs=(True, False, False), **LAST),
     "3x3, weight gradient alone": layer(19, 14, 3, needs=(False, True, True), **LAST),
     "3x3 windows of a larger kernel": layer(35, (9, 12), 7, radius=1, **LAST),
+    "the same, strided and unpadded": layer(35, (11, 12), 5, radius=1, stride=2, padding=0, **LAST),
 }
 # Channels-last maps are sorted a few blocks at a time, if that skips as much as it does here.
 PRUNED = {"radius": (4, 1, 0, -1, 2, 1, 1, 1), **LAST}
