@@ -105,13 +105,13 @@ class Schedule {
   Piece residue(Index first_output) const {
     Piece piece{p.down, p.x, p.y, p.dx, {}, {}};
     if (residues_ == 1) return piece;
-    const Index reach = first_output - p.down.padding, first_input = (reach % residues_ + residues_) % residues_;
+    const Residue rows(p.down, first_output);
     const auto thin = [&](View& view, Index first) {
       view = view.shifted(first * view.row);
       view.height = ceil_div(view.height - first, residues_), view.row *= residues_;
     };
-    thin(piece.x, first_input), thin(piece.dx, first_input), thin(piece.y, first_output);
-    piece.down = {piece.x.height, piece.y.height, p.down.kernel, 1, (first_input - reach) / residues_, 1};
+    thin(piece.x, rows.inputs.first), thin(piece.dx, rows.inputs.first), thin(piece.y, first_output);
+    piece.down = rows.axis;
     return piece;
   }
 

@@ -10,6 +10,28 @@
 
 namespace sdc {
 
+// The outputs that lie a dilation apart, and the inputs that they read, form maps of their own with no dilation.
+// With a dilation, the stride must be 1.
+struct Residue {
+  Axis axis;
+  Steps outputs, inputs;
+
+  Residue(const Axis& dilated, Index first_output) : axis(dilated), outputs{first_output, dilated.dilation} {
+    const Index step = axis.dilation, reach = first_output - axis.padding;
+    inputs = {(reach % step + step) % step, step};
+    axis.in = ceil_div(axis.in - inputs.first, step), axis.out = ceil_div(axis.out - first_output, step);
+    axis.padding = (inputs.first - reach) / step, axis.dilation = 1;
+  }
+};
+
+// The indices of those rows and columns that lie in the rectangle. Each sequence starts within its first step.
+inline Rect thinned_rect(Rect rect, Steps rows, Steps cols) {
+  const auto thin = [](Span span, Steps steps) {
+    return Span{ceil_div(span.begin - steps.first, steps.step), ceil_div(span.end - steps.first, steps.step)};
+  };
+  return {thin(rect.rows, rows), thin(rect.cols, cols)};
+}
+
 // A rectangle of maps in the kernels' layout, but of any dtype. Strides are in bytes.
 struct Pixels {
   char* data = nullptr;
@@ -32,6 +54,14 @@ struct Pixels {
         block(kLanes * view.element_bytes()) {}
 
   char* at(Index y, Index x) const { return data + (y - rect.rows.begin) * row + (x - rect.cols.begin) * pixel; }
+
+  Pixels thinned(Steps rows, Steps cols) const {
+    Pixels thin = *this;
+    thin.rect = thinned_rect(rect, rows, cols);
+    if (data) thin.data = at(rows[thin.rect.rows.begin], cols[thin.rect.cols.begin]);
+    thin.row *= rows.step, thin.pixel *= cols.step;
+    return thin;
+  }
 };
 
 struct Walk {
@@ -51,14 +81,17 @@ struct Walk {
 };
 
 // Whether the kernels below take the layer's window of this radius. They multiply nine taps on whole bands, which for
-// the smallest windows and maps pays only if it saves converting the maps in a copy.
+// the smallest windows and maps pays only if it saves converting the maps in a copy, or taking dilated taps one by one.
 inline bool can_walk(const Layer& l, Index radius, Dtype maps) {
-  const auto fits = [&](const Axis& axis) {
-    return axis.window(radius).size() <= 3 && axis.halo() < axis.kernel && axis.stride == l.down.stride;
+  const bool converts = maps != Dtype::kFloat32;
+  const auto fits = [&](const Axis& a) {
+    const Index dilation = a.kernel > 1 ? a.dilation : 1;
+    const double least_size = converts ? 2 : dilation > 1 ? 2.5 : 5;
+    return a.window(radius).size() <= 3 && a.stride == l.down.stride && a.stride <= (dilation > 1 ? 1 : 2) &&
+           a.in >= least_size * dilation;
   };
-  const bool pays = maps != Dtype::kFloat32 || (l.live_taps(radius) >= 4 && std::min(l.down.in, l.across.in) > 4);
-  return l.group_channels * l.group_filters == 1 && fits(l.down) && fits(l.across) && l.down.stride <= 2 &&
-         l.down.in > 1 && pays;
+  return l.group_channels * l.group_filters == 1 && fits(l.down) && fits(l.across) &&
+         (converts || l.live_taps(radius) >= 4);
 }
 
 namespace walking {
@@ -168,7 +201,7 @@ class Walker {
     const auto [begin, end] = w.outputs.rows;
     const Index input_end = w.inputs.area() ? w.inputs.rows.end : 0;
     Index row = w.gradients ? begin : end, input = input_end ? aligned(w.down, w.inputs.rows.begin) : 0;
-    for (Index top = begin; top < end; top += kBand) {
+    for (Index top = begin; top < end || input < input_end; top += kBand) {
       if (w.fetches) fetch_band(w, top + kBand, true);
       take_bands<kGradientBand>(row, top + kBand, end, false, [&](auto rows) { weight_gradient<rows()>(w, row); });
       const Index ready = top + kBand < end ? (top + kBand) * Stride - w.down.padding : input_end;
@@ -325,6 +358,23 @@ class Walker {
   }
 };
 
+template <class F>
+void for_each_residue(const Walk& w, F f) {
+  if (w.down.dilation * w.across.dilation == 1) return f(w);
+  Walk thin = w;
+  for (Index row = 0; row < w.down.dilation; ++row) {
+    for (Index col = 0; col < w.across.dilation; ++col) {
+      const Residue down(w.down, row), across(w.across, col);
+      thin.down = down.axis, thin.across = across.axis;
+      thin.x = w.x.thinned(down.inputs, across.inputs), thin.dx = w.dx.thinned(down.inputs, across.inputs);
+      thin.y = w.y.thinned(down.outputs, across.outputs);
+      thin.outputs = thinned_rect(w.outputs, down.outputs, across.outputs);
+      thin.inputs = thinned_rect(w.inputs, down.inputs, across.inputs);
+      f(thin);
+    }
+  }
+}
+
 }  // namespace walking
 
 template <bool Backward>
@@ -333,7 +383,7 @@ void walk(Walk w) {
     with_constant<1, 2>(w.down.stride, [&](auto stride) {
       using Walker = walking::Walker<decltype(element), stride()>;
       for (Index image = 0; image < w.images; ++image) {
-        Backward ? Walker::backward(w) : Walker::forward(w);
+        walking::for_each_residue(w, Backward ? Walker::backward : Walker::forward);
         for (Pixels* maps : {&w.x, &w.y, &w.dx}) maps->data += maps->image;
       }
     });

@@ -33,9 +33,13 @@ def counts(problem: Problem, lanes: int) -> dict[str, dict[str, float]]:
     return found
 
 
-def _moves(p: Problem, lanes: int, may_stay: bool = True) -> dict[str, float]:
-    """Count the vectors that are read and written with a group in each lane, and the copies that some need for that."""
+def _moves(p: Problem, lanes: int, all_stay: bool | None = None) -> dict[str, float]:
+    """Count the vectors that are read and written with a group in each lane, and the copies that some need for that.
+
+    ``all_stay`` says whether channels-last depthwise maps are used in place. By default whole blocks of float32 are.
+    """
     blocks, partial = ceil_div(p.groups, lanes), p.groups % lanes > 0
+    staged = 0 if all_stay else partial if all_stay is None and p.dtype.itemsize == 4 else blocks
     found = dict.fromkeys(("move", "staged", "transposed", "shuffle", "scatter"), 0.0)
     for size, planes in ((p.in_size, p.group_channels), (p.out_size, p.group_filters)):
         each = p.batch * math.prod(size) * planes
@@ -43,7 +47,7 @@ def _moves(p: Problem, lanes: int, may_stay: bool = True) -> dict[str, float]:
         if not p.channels_last and math.prod(size) > 1:
             found["transposed" if math.prod(size) >= 4 else "scatter"] += blocks * each
         elif planes == 1:
-            found["staged"] += each * (partial if may_stay and p.dtype.itemsize == 4 else blocks)
+            found["staged"] += each * staged
         else:
             shuffled = blocks - partial if planes <= lanes else 0
             found["staged"] += shuffled * each
@@ -67,23 +71,60 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     (rows, cols), (height, width) = (reads(p, axis) for axis in (0, 1)), p.out_size
     one_by_one = p.stride[1] > 2 or p.dilation[1] > 1  # Each product then needs a load.
     may_stay = p.taps <= next(side**2 for side, period in _STAYING if not period or p.in_channels % period)
-    # Each chunk of blocks starts its windows anew for each sample. A last, partial block is a chunk of its own.
-    chunks = (p.groups >= lanes) + (p.groups % lanes > 0)
-    return {
-        **_moves(p, lanes, may_stay),
+    whole_pixels = p.channels_last and p.group_channels == p.group_filters == 1 and p.groups >= lanes
+    walks = _walks(p, converts=whole_pixels and p.dtype.itemsize < 4)
+    all_stay = whole_pixels and (walks or (may_stay and p.dtype.itemsize == 4))
+    # Each chunk of blocks starts its windows anew for each sample. A last, partial block is a chunk of its own if it
+    # is staged.
+    chunks = (p.groups >= lanes) + (p.groups % lanes > 0 and not all_stay)
+    windows = {
         "product": kernels * p.batch * rows * cols,
         "load": kernels * p.batch * rows * cols * one_by_one,
         "row": kernels * p.batch * rows * ceil_div(width, 8),
         "strip": kernels * p.batch * height * ceil_div(width, 8) * math.prod(p.stride),
+        "block phase": kernels * p.batch * math.prod(map(min, p.stride, p.in_size)),
+    }
+    return {
+        **_moves(p, lanes, all_stay),
+        **{name: count * (not walks) for name, count in windows.items()},
+        **dict(
+            zip(("band", "column", "walked"), _walk(p, lanes, kernels * p.batch) if walks else (0, 0, 0), strict=True)
+        ),
         "slide": chunks * p.batch * p.group_filters,
         "phase": chunks * p.batch * p.group_channels * math.prod(map(min, p.stride, p.in_size)),
         "block": kernels * p.batch,
-        "block phase": kernels * p.batch * math.prod(map(min, p.stride, p.in_size)),
         "image": kernels * p.batch * (not p.channels_last),
         "kernel": kernels,
         "weight": kernels * p.taps,
         "sample": kernels * p.batch * (p.taps + 8) * (p.per == "sample"),
     }
+
+
+def _walks(p: Problem, converts: bool) -> bool:
+    """Say whether the kernels for up to 3x3 taps take the layer, as `can_walk` does in walking.h."""
+
+    def fits(size: int, kernel: int, stride: int, dilation: int) -> bool:
+        dilation = dilation if kernel > 1 else 1
+        least_size = 2 if converts else 2.5 if dilation > 1 else 5
+        return kernel <= 3 and stride == p.stride[0] <= (1 if dilation > 1 else 2) and size >= least_size * dilation
+
+    plain = p.group_channels == p.group_filters == 1
+    return plain and all(map(fits, p.in_size, p.kernel_size, p.stride, p.dilation)) and (converts or p.taps >= 4)
+
+
+def _walk(p: Problem, lanes: int, maps: int) -> tuple[int, int, int]:
+    """Count the bands on so many maps of vectors, the columns in those bands, and the results in those columns."""
+    down, across = (d if k > 1 else 1 for k, d in zip(p.kernel_size, p.dilation, strict=True))
+    high = {1: 7, 2: 4}[p.stride[0]] if lanes == 16 else 4 // p.stride[0]
+    whole, rest = divmod(ceil_div(p.out_size[0], down), high)
+    low = ceil_div(rest, 2) if rest <= high // 2 else 0  # A few last rows go two at a time.
+    whole += rest > high // 2
+    columns = down * (p.out_size[1] + 2 * across // p.stride[1])
+    return (
+        maps * down * across * (whole + low),
+        maps * columns * (whole + low),
+        maps * columns * (whole * high + 2 * low),
+    )
 
 
 def _planar(p: Problem, lanes: int) -> dict[str, float]:
