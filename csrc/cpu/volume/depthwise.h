@@ -137,6 +137,8 @@ class Task {
         weights_({with_weights, k.floats()}),
         selected_({with_weights && p.per == Per::kSample, k.floats()}),
         with_weights_(with_weights),
+        fetches_(p.batch * p.groups * p.x.element_bytes() * (voxels(p.x, p.deep.in) + voxels(p.y, p.deep.out)) >=
+                 kFetchedBytes),
         radii_(k.blocks()) {
     if (with_weights) k.load(weights_);
   }
@@ -150,10 +152,12 @@ class Task {
     for (Index slice = box.output_slices.begin; slice < box.output_slices.end; ++slice) {
       const Phase deep = p.deep.forward({slice, slice + 1});
       x.hold(deep.sources());
-      prefetcher_.clear();
-      prefetcher_.add(results, slice, channels_, box.outputs);
-      x.expect_next(prefetcher_);
-      prefetcher_.spread_over(k.blocks() * box.outputs.area());
+      if (fetches_) {
+        prefetcher_.clear();
+        prefetcher_.add(results, slice, channels_, box.outputs);
+        x.expect_next(prefetcher_);
+        prefetcher_.spread_over(k.blocks() * box.outputs.area());
+      }
       slide_blocks<false>(deep, down, across, x, p.deep.in, y.maps(slice), kernels);
       y.store(slice);
     }
@@ -184,10 +188,12 @@ class Task {
       const bool sums = total && box.output_slices.has(slice);
       dy.hold(Span{slice + 1 - window, slice + 1} & slices);
       if (sums) x.hold(deep.sources());
-      prefetcher_.clear();
-      if (!inputs.empty()) prefetcher_.add(results, inputs.begin, channels_, box.inputs);
-      dy.expect_next(prefetcher_), x.expect_next(prefetcher_);
-      prefetcher_.spread_over(k.blocks() * (sums * box.outputs.area() + !inputs.empty() * box.inputs.area()));
+      if (fetches_) {
+        prefetcher_.clear();
+        if (!inputs.empty()) prefetcher_.add(results, inputs.begin, channels_, box.inputs);
+        dy.expect_next(prefetcher_), x.expect_next(prefetcher_);
+        prefetcher_.spread_over(k.blocks() * (sums * box.outputs.area() + !inputs.empty() * box.inputs.area()));
+      }
       if (sums) slide_blocks<true>(deep, down, across, x, p.deep.in, cropped(dy[slice], box.outputs), recent);
       if (sums && ((voxels += box.outputs.area()) >= Boxes::kRecentVoxels || slice + 1 == box.output_slices.end)) {
         if (p.per == Per::kSample) k.select_sample(box.sample, recent, recent);
@@ -208,6 +214,11 @@ class Task {
   }
 
  private:
+  // Smaller volumes are likely to be in a cache already, and then prefetching them only costs time.
+  static constexpr Index kFetchedBytes = 24 << 20;
+
+  static Index voxels(const View& view, Index depth) { return depth * view.height * view.width; }
+
   // Finds each block's largest radius in this sample, and returns the sample's kernels.
   float* enter(Index sample) {
     for (Index b = 0; b < k.blocks(); ++b) radii_[b] = largest_lane(k.radii_in(sample, b, 0));
@@ -221,17 +232,18 @@ class Task {
   void slide_blocks(const Phase& deep, const Phase& down, const Phase& across, const Slab& source, Index depth,
                     const Maps& result, float* kernels) {
     const Index kernel_row = p.across.kernel * kLanes, kernel_plane = p.down.kernel * kernel_row;
-    for (Index b = 0; b < k.blocks(); ++b) {
+    for (Index b = 0, end; b < k.blocks(); b = end) {
+      for (end = b + 1; end < k.blocks() && radii_[end] == radii_[b];) ++end;
       const Phase live = deep.only_taps(p.deep.window(radii_[b]));
       const Span planes = live.taps_within(0, {0, depth});
       const int radius = planes.empty() ? -1 : radii_[b];
       const Maps first = source[live.source(0, planes.begin)];
       float* own = kernels + b * k.block;
       slide<Gradient>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
-                       first.shifted(b * first.block), result.shifted(b * result.block), 1,
+                       first.shifted(b * first.block), result.shifted(b * result.block), end - b,
                        std::max<Index>(planes.size(), 1), live.dilation * source.stride(),
-                       own + live.tap[planes.begin] * kernel_plane, 0, live.tap.step * kernel_plane, kernel_row,
-                       k.bias_of(own, 0), 0, false, false, false, &prefetcher_});
+                       own + live.tap[planes.begin] * kernel_plane, k.block, live.tap.step * kernel_plane, kernel_row,
+                       k.bias_of(own, 0), k.block, false, false, false, fetches_ ? &prefetcher_ : nullptr});
     }
   }
 
@@ -246,7 +258,7 @@ class Task {
   const Kernels& k;
   const Channels channels_;
   const Scratch weights_, selected_;
-  const bool with_weights_;
+  const bool with_weights_, fetches_;
   std::vector<int> radii_;
   Prefetcher prefetcher_;
 };
