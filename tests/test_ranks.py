@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 
 import sdc_fast
+from sdc_fast import backends
+from sdc_fast._core import memo
 from sdc_fast._core.problem import describe
 from sdc_fast._dispatch import select
+from sdc_fast.backends.ranks import AnyRank
 from tests import harness
 from tests.harness import Case
 
@@ -98,6 +102,20 @@ def test_radii_by_sample_and_by_connection(backend, device, require, geometry, p
 @pytest.mark.parametrize("backend", ["cpu", "masked"])
 @pytest.mark.parametrize("rank", [1, 3])
 def test_random_geometry(backend, device, rank):
+    check_random_geometry(backend, device, rank)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+@pytest.mark.parametrize("rank", [1, 3])
+def test_random_geometry_on_2d_kernels_as_a_gpu_runs_it(rank):
+    load = backends.load
+    memo.forget()
+    with mock.patch.object(backends, "load", lambda name: AnyRank(load(name)) if name == "cpu" else load(name)):
+        check_random_geometry("cpu", "cpu", rank)
+    memo.forget()
+
+
+def check_random_geometry(backend, device, rank):
     rng = random.Random(rank)
     for _ in range(40):
         kernel, stride, padding, dilation = (

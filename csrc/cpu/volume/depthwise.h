@@ -137,7 +137,7 @@ class Task {
         weights_({with_weights, k.floats()}),
         selected_({with_weights && p.per == Per::kSample, k.floats()}),
         with_weights_(with_weights),
-        fetches_(p.batch * p.groups * p.x.element_bytes() * (voxels(p.x, p.deep.in) + voxels(p.y, p.deep.out)) >=
+        fetches_(p.batch * p.groups * p.x.element_bytes() * (size_of(p.x, p.deep.in) + size_of(p.y, p.deep.out)) >=
                  kFetchedBytes),
         radii_(k.blocks()) {
     if (with_weights) k.load(weights_);
@@ -181,8 +181,9 @@ class Task {
       return std::min((input + p.deep.padding) / p.deep.stride, p.deep.out - 1);
     };
     Span inputs = p.dx.data ? box.input_slices : Span{0, 0}, slices = box.output_slices;
-    if (p.dx.data)
+    if (p.dx.data) {
       slices = slices | Span{std::max<Index>(last_read(inputs.begin) - window + 1, 0), last_read(inputs.end - 1) + 1};
+    }
     for (Index slice = slices.begin, voxels = 0; slice < slices.end; ++slice) {
       const Phase deep = p.deep.forward({slice, slice + 1});
       const bool sums = total && box.output_slices.has(slice);
@@ -217,7 +218,7 @@ class Task {
   // Smaller volumes are likely to be in a cache already, and then prefetching them only costs time.
   static constexpr Index kFetchedBytes = 24 << 20;
 
-  static Index voxels(const View& view, Index depth) { return depth * view.height * view.width; }
+  static Index size_of(const View& view, Index depth) { return depth * view.height * view.width; }
 
   // Finds each block's largest radius in this sample, and returns the sample's kernels.
   float* enter(Index sample) {

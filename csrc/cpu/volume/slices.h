@@ -50,7 +50,7 @@ class Chunks {
                  outputs = double(l.filters()) * l.down.out * l.across.out,
                  weights = double(l.filters()) * l.group_channels * l.down.kernel * l.across.kernel;
     const double volume = std::max(inputs * l.deep.in, outputs * l.deep.out);
-    const double floats = std::max(kChunkFloats, kFloatsPerWeight * weights);
+    const double floats = std::max(kHeldFloats / std::max<Index>(l.deep.kernel, 3), kFloatsPerWeight * weights);
     depth_parts_ = std::min<double>(std::ceil(volume / floats), depth_);
     batch_parts_ = l.per == Per::kSample ? batch_ : ceil_div(batch_, std::max<Index>(floats / volume, 1));
   }
@@ -61,7 +61,7 @@ class Chunks {
   Span slices(Index i) const { return share(depth_, depth_parts_, i % depth_parts_); }
 
  private:
-  static constexpr double kChunkFloats = 512 << 10;  // The results of a few calls stay in the L3 cache.
+  static constexpr double kHeldFloats = 1536 << 10;  // The results of a chunk's calls stay in the L3 cache.
   static constexpr double kFloatsPerWeight = 8;      // Repays packing the weights for each call.
 
   Index batch_, depth_, batch_parts_, depth_parts_;
@@ -162,13 +162,18 @@ class Chunk {
     for (const Call& call : calls_) images += &call == in_place ? 0 : call.count * samples_.size();
     const Scratch data({result_.data != nullptr, images, channels_, result_.height, result_.width});
     const View parts = dense_like(p, result_, channels_, result_.data ? +data : nullptr, Dtype::kFloat32);
-    if (dw.data && Index(calls_.size()) < p.deep.kernel)
+    if (dw.data && Index(calls_.size()) < p.deep.kernel) {
       std::memset(dw.data, 0, p.filters() * dw.channel * dw.element_bytes());
+    }
     Index used = 0;
     for (Call& call : calls_) {
-      call.result =
-          &call == in_place ? result_.shifted(slices_.begin * result_.slice) : parts.shifted(used * parts.image);
-      &call == in_place ? call.result.image = result_.slice : used += call.count * samples_.size();
+      if (&call == in_place) {
+        call.result = result_.shifted(slices_.begin * result_.slice);
+        call.result.image = result_.slice;
+      } else {
+        call.result = parts.shifted(used * parts.image);
+        used += call.count * samples_.size();
+      }
       Problem flat = problem_of(call, dw);
       flat.x = x.from(call.input);
       flat.y = backward_ ? dy.from(call.output) : call.result;

@@ -4,6 +4,7 @@ A 2-D algorithm that runs on the slices of a volume keeps its name, and so its p
 """
 
 import math
+from typing import Any
 
 from sdc_fast._core.problem import MAX_EXTENT, Problem
 from sdc_fast.backends.base import ceil_div
@@ -12,7 +13,7 @@ from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, measure, reads
 
 DEPTHWISE = "depthwise-3d"
 # The size of a chunk of slices, as in csrc/cpu/volume/slices.h.
-_CHUNK_FLOATS, _FLOATS_PER_WEIGHT = 2**19, 8
+_HELD_FLOATS, _FLOATS_PER_WEIGHT = 3 * 2**19, 8
 _AXES = ("in_size", "out_size", "kernel_size", "stride", "padding", "dilation")
 
 
@@ -38,7 +39,8 @@ def fold(problem: Problem) -> Problem:
     if p.rank < 3 or (*p.kernel_size[1:], *p.stride[1:], *p.padding[1:]) != (1, 1, 1, 1, 0, 0) or area > MAX_EXTENT:
         return p
     row = (area, area, 1, 1, 0, 1)
-    return p._replace(**{name: (getattr(p, name)[0], value) for name, value in zip(_AXES, row, strict=True)})
+    fields: dict[str, Any] = {name: (getattr(p, name)[0], value) for name, value in zip(_AXES, row, strict=True)}
+    return p._replace(**fields)
 
 
 def _flat(p: Problem, lanes: int) -> Counts:
@@ -54,7 +56,7 @@ def _slices(p: Problem, batch: int) -> Problem:
 def _sliced(p: Problem, lanes: int) -> Counts:
     inputs, outputs, weights = (math.prod(shape) for shape in (p.input_shape, p.output_shape, p.weight_shape))
     taps, depth, volume = p.kernel_size[0], p.out_size[0], max(inputs, outputs, 1) / max(p.batch, 1)
-    floats = max(_CHUNK_FLOATS, _FLOATS_PER_WEIGHT * weights / taps)
+    floats = max(_HELD_FLOATS / max(taps, 3), _FLOATS_PER_WEIGHT * weights / taps)
     together = 1 if p.per == "sample" else max(min(int(floats / volume), p.batch), 1)
     chunks = ceil_div(p.batch, together) * min(math.ceil(volume / floats), depth)
     images = p.batch * reads(p, 0)
