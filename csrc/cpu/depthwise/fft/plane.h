@@ -97,17 +97,18 @@ class Plane {
     Vec sum, largest;  // Of the squared magnitudes.
   };
 
-  // Divides a spectrum by the factor that a transform and its inverse leave.
-  Powers normalise(float* spectrum) const {
+  // Divides a spectrum by the factor that a transform and its inverse leave. Inlined, it would sum in memory.
+  __attribute__((noinline)) Powers normalise(float* spectrum) const {
     const float factor = 1.0f / points();
-    Powers powers{};
+    Vec sum{};
+    IntVec largest{};
     for (float* end = spectrum + points() * kComplex; spectrum < end; spectrum += kComplex) {
       const Complex z = factor * load_complex(spectrum);
       const Vec power = z.re * z.re + z.im * z.im;
-      powers = {powers.sum + power, larger(powers.largest, power)};
+      sum += power, largest = larger(largest, bits_as<IntVec>(power));
       store_complex(spectrum, z);
     }
-    return powers;
+    return {sum, bits_as<Vec>(largest)};
   }
 
   void analyse_columns(Rows& rows, Placement down, float* spectrum) const {
