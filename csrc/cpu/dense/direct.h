@@ -13,10 +13,11 @@
 
 namespace sdc::direct {
 
-constexpr Index kSourceFloats = 48 << 10;  // Of one region: under half of a small L2 cache.
-constexpr Index kLeastPixels = 96;         // Fewer would not repay fetching each panel.
-constexpr Index kFewPlanes = 8;            // As many as a set of the L1 cache holds lines.
-constexpr Index kMostPixels = 1024;        // Bounds the result buffer of narrow layers.
+constexpr Index kSourceFloats = 48 << 10;   // Of one region: under half of a small L2 cache.
+constexpr Index kLeastPixels = 96;          // Fewer would not repay fetching each panel.
+constexpr Index kFewPlanes = 8;             // As many as a set of the L1 cache holds lines.
+constexpr Index kManyPixels = 1024;         // More are taken only while their results
+constexpr Index kResultFloats = 128 << 10;  // stay within this.
 
 inline Dense plan(const Problem& p, bool transposed, Index parts) {
   return Dense(p, transposed, false, parts, [&](int radius) { return static_cast<double>(p.live_taps(radius)); });
@@ -94,9 +95,13 @@ class Pass {
     const Index pixel = spread(transposed ? p.group_filters : p.group_channels);
     const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
     const double density = transposed ? 1 / strides : strides;  // Source pixels for each result pixel.
-    const Index least = std::clamp<Index>(kTileRows * patches(p, transposed), kLeastPixels, kMostPixels);
+    const Index least = std::clamp<Index>(kTileRows * patches(p, transposed), kLeastPixels, kManyPixels);
+    // Narrow results allow more pixels, which repay the plans: a strided input gradient has one for each phase.
+    const Index width = transposed ? p.group_channels : p.group_filters;
+    const Index lanes = std::max<Index>(p.channels_last ? p.groups * width : std::min<Index>(width, kPanel), kLanes);
+    const Index most = std::max(kResultFloats / lanes, kManyPixels);
     const Grid grid = cut_regions(p, transposed ? p.dx : p.y, kSourceFloats / (pixel * density * copies(p, transposed)),
-                                  least * (transposed ? std::min(strides, 4.0) : 1), kMostPixels);
+                                  least * (transposed ? std::min(strides, 4.0) : 1), most);
     return Division(p, transposed, grid, grid.count() > p.threads ? 0 : p.taps());
   }
 

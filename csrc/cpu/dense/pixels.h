@@ -20,6 +20,8 @@ struct PixelProduct {
   const float* bias;  // What the sums are added to, or null for the result itself.
   const Pixel* pixels = nullptr;
   const Index* steps = nullptr;
+  Index fetches =
+      0;  // So far behind each step is the offset of what to fetch meanwhile, from the next tile's first pixel.
   const Run* runs = nullptr;
   Index run_count = 0;
 };
@@ -45,6 +47,7 @@ __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span)
   for (const Pixel* pixels = p.pixels + span.begin; pixels < p.pixels + span.end; pixels += Rows) {
     const float* rows[Rows];
     SDC_UNROLL for (int row = 0; row < Rows; ++row) rows[row] = opaque(p.source + pixels[row].source);
+    const float* next = p.source + pixels[std::min<Index>(Rows, p.pixels + span.end - pixels - 1)].source;
     Sums sums;
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
       const Index *step = p.steps + run->a, *last = step + run->depth - 1;
@@ -53,6 +56,7 @@ __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span)
         return [&, offset = step[i]](int row) SDC_LAMBDA { return rows[row] + offset; };
       };
       SDC_ROLLED for (; step < last; step += 2, b += 2 * kPanel) {
+        if (Vectors == 2) __builtin_prefetch(next + step[p.fetches]);
         if constexpr (std::is_same_v<Sums, Tile<Rows, Vectors>>) {
           sums.add_step(at(0), b), sums.add_step(at(1), b + kPanel);
         } else {
@@ -199,7 +203,7 @@ class PhasePlan {
     Index narrow = rings.begin, dead;
     while (narrow < rings.end && d.live_columns(group, panel, narrow) > kLanes) ++narrow;
     for (dead = narrow; dead < rings.end && d.live_columns(group, panel, dead) > 0;) ++dead;
-    product.pixels = pixels_.get(), product.steps = steps_.data();
+    product.pixels = pixels_.get(), product.steps = steps_.data(), product.fetches = steps_.size() / 2;
     for (const Patch& patch : patches_) {
       Index depth = 0;
       const auto flush = [&] {
@@ -276,7 +280,7 @@ class PhasePlan {
   void list_taps(const Dense& d, const Phase& down, const Phase& across, const std::vector<Span>& rows,
                  const std::vector<Span>& cols, const Layout& source) {
     const Index count = down.taps * across.taps, depth = packing_.steps, channel = source.channel * packing_.channels;
-    taps_.reserve(count), steps_.reserve(checked_size({count, depth}));
+    taps_.reserve(count), steps_.reserve(checked_size({2, count, depth}));
     for (Index i = 0; i < count; ++i) {
       const Index tap = d.transposed ? count - 1 - i : i, row = tap / across.taps, col = tap % across.taps;
       if (rows[row].empty() || cols[col].empty()) continue;
@@ -287,6 +291,11 @@ class PhasePlan {
       Index* steps = &steps_[first];
       for (Index step = 0; step < depth; ++step) steps[step] = at + step * channel;
     }
+    // A tile's pixels read a line each every 16 steps, which the hardware does not foresee. Pairs of steps take turns
+    // to fetch the next tile's.
+    const Index total = steps_.size(), pixel = across.stride * source.pixel;
+    steps_.resize(2 * total);
+    for (Index i = 0; i < total; ++i) steps_[total + i] = steps_[i] + (i >> 1 & 7) * pixel;
   }
 
   static void list_pixels(const Phase& down, const Phase& across, Index images, Rect rect, const Layout& source,

@@ -59,17 +59,19 @@ class Pass {
   // Writes the weight gradient, and the input gradient if asked.
   void gradients(bool with_input) const {
     Grid grid = tiling_.grid(d_.p.batch, kGradientTiles);
-    const bool together = with_input && std::max(d_.depth, d_.width) <= kGradientSide &&
-                          grid.count() >= 2 * d_.p.threads && weights_fit(d_.p);
+    // A block may be longer if the layer is narrow the other way.
+    const Index side =
+        std::clamp(kGradientSide * kGradientSide / std::min(d_.depth, d_.width), kGradientSide, 2 * kGradientSide);
+    const bool together =
+        with_input && std::max(d_.depth, d_.width) <= side && grid.count() >= 2 * d_.p.threads && weights_fit(d_.p);
     if (with_input && !together) convolve();
     if (together) grid.balance(d_.p.threads);
     const bool each = Panels::suit_each_thread(d_, panel_floats()) && d_.p.groups == 1;
     const Panels shared(d_, together && !each, d_.p.threads, panel_floats(), PackPanel{*this});
-    for_each_gradient_block(d_, grid, kGradientSide, together,
-                            [&](const GradientBlock& block, Span regions, float* to) {
-                              const Panels own(d_, together && each, 1, panel_floats(), PackPanel{*this});
-                              sum_block(block, grid, regions, each ? own : shared, to);
-                            });
+    for_each_gradient_block(d_, grid, side, together, [&](const GradientBlock& block, Span regions, float* to) {
+      const Panels own(d_, together && each, 1, panel_floats(), PackPanel{*this});
+      sum_block(block, grid, regions, each ? own : shared, to);
+    });
     screen_.finish();
   }
 
