@@ -23,7 +23,7 @@ class Dense {
         width(transposed ? p.group_channels : p.group_filters),
         taps(p) {
     // Sorting channels-last maps takes a copy and shuffles, in which time this many multiplications are done.
-    const double price = p.y.interleaved() ? (picks ? 10.0 : 2.0) * kLanes / p.group_channels : 0;
+    const double price = p.y.interleaved() ? (picks ? 6.0 : 2.0) * kLanes / p.group_channels : 0;
     const Index part = transposed ? depth : ceil_div(panels(), parts) * kPanel;
     orders_.reserve(p.groups);
     for (Index group = 0; group < p.groups; ++group) {

@@ -8,7 +8,7 @@
 // filters that end there are dropped.
 #pragma once
 
-#include "pixels.h"
+#include "phase_plan.h"
 #include "tasks.h"
 
 namespace sdc::direct {

@@ -28,16 +28,6 @@ class Lookahead {
     }
   }
 
-  // Adds `count` runs of `length` elements, `stride` apart.
-  void add(const View& view, Index offset, Index length, Index count, Index stride) {
-    const Index lines = ceil_div(length * view.element_bytes(), kLineBytes), apart = stride * view.element_bytes();
-    const Index first = reinterpret_cast<Index>(view.at(offset));
-    const bool across = lines <= kShortRun && lines < count;
-    runs_.push_back(across ? Runs{first, count, apart, lines, kLineBytes}
-                           : Runs{first, lines, kLineBytes, count, apart});
-    lines_ += lines * count;
-  }
-
   // Spreads what has been added over about this many calls of `take`.
   void pace(Index calls) { each_ = ceil_div(lines_, std::max<Index>(calls, 1)), end_ = runs_.size(); }
 
@@ -48,7 +38,7 @@ class Lookahead {
     static Lines one(const void* at) { return {reinterpret_cast<Index>(at), reinterpret_cast<Index>(at), 0}; }
 
     SDC_INLINE void fetch_next() {
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 3);
+      __builtin_prefetch(reinterpret_cast<const void*>(next));
       next = std::min(next + step, last);
     }
   };
@@ -73,6 +63,16 @@ class Lookahead {
   struct Runs {
     Index first, lines, step, count, stride;
   };
+
+  // Adds `count` runs of `length` elements, `stride` apart.
+  void add(const View& view, Index offset, Index length, Index count, Index stride) {
+    const Index lines = ceil_div(length * view.element_bytes(), kLineBytes), apart = stride * view.element_bytes();
+    const Index first = reinterpret_cast<Index>(view.at(offset));
+    const bool across = lines <= kShortRun && lines < count;
+    runs_.push_back(across ? Runs{first, count, apart, lines, kLineBytes}
+                           : Runs{first, lines, kLineBytes, count, apart});
+    lines_ += lines * count;
+  }
 
   std::vector<Runs> runs_;
   Index next_ = 0, end_ = 0, done_ = 0, lines_ = 0, each_ = 0, due_ = 0;

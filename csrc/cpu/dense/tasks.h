@@ -119,10 +119,13 @@ void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, bool 
     }
   }
   const auto block_at = [&](Index i) {
-    const Span lanes = share(step_blocks, step_parts, i % step_parts);
+    // Neighbouring blocks, which go to different threads, have the same filters and so the same work.
+    const Index step = d.transposed ? i / panel_parts % step_parts : i % step_parts;
+    const Index panel = d.transposed ? i % panel_parts : i / step_parts % panel_parts;
+    const Span lanes = share(step_blocks, step_parts, step);
     return GradientBlock{i / step_parts / panel_parts,
                          {lanes.begin * kPanel, std::min(lanes.end * kPanel, d.depth)},
-                         share(d.panels(), panel_parts, i / step_parts % panel_parts)};
+                         share(d.panels(), panel_parts, panel)};
   };
   const Index floats = checked_size({block_at(0).panels.size(), p.taps(), block_at(0).tap_stride()});
   const auto finish = [&](const GradientBlock& block, Index panel, float* sums) {

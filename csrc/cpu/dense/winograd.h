@@ -22,7 +22,7 @@ namespace sdc::winograd {
 
 constexpr Index kSourceFloats = 48 << 10;  // A region's transformed source: under half of a small L2 cache.
 constexpr Index kLeastTiles = 48;          // Fewer would not repay fetching each panel from the L3 cache.
-constexpr Index kSharedFloats = 2 << 20;   // Larger transformed weights would come from memory each time,
+constexpr Index kSharedFloats = 3 << 20;   // Larger transformed weights would come from memory each time,
 constexpr Index kPrivateFloats = 5 << 19;  // so they are made afresh for regions of this size, or of half of it
 constexpr Index kPrivateTiles = 128;       // if that holds the tiles that repay them.
 constexpr Index kShortRun = 48;            // Of a sum whose rounding the transform amplifies much.
@@ -271,11 +271,12 @@ class Pass {
           const Index step = picks.list ? 0 : picks.first + done;
           const Run run{point * source.point_stride + step, point * point_stride + (step - first) * kPanel,
                         std::min(run_, picks.count - done)};
-          const Product product{
-              source.data, source.row_stride,    weights, sums.data + point * sums.point,          &run,
-              1,           begun[outer] || done, &ahead,  picks.list ? picks.list + done : nullptr};
-          picks.list ? multiply<Form::kPicked>(product, rows, columns[outer])
-                     : multiply<Form::kPlain>(product, rows, columns[outer]);
+          float* to = sums.data + point * sums.point;
+          const Index* list = picks.list ? picks.list + done : nullptr;
+          const Product product{source.data, source.row_stride,    weights, to,  &run,
+                                1,           begun[outer] || done, &ahead,  list};
+          list ? multiply<Form::kPicked>(product, rows, columns[outer])
+               : multiply<Form::kPlain>(product, rows, columns[outer]);
         }
       });
       for (const bool outer : {false, true}) begun[outer] |= columns[outer] && live[outer].count;
