@@ -34,7 +34,7 @@ class Depthwise {
         taps_(p),
         shuffle_(Shuffle::of(p, !Schedule::stays(p, p.x))),
         order_(shuffle_ ? std::nullopt : sort_groups(p)),
-        schedule_(p, shuffle_ || order_, shuffle_ ? shuffle_->unit() : 0) {
+        schedule_(p, shuffle_ || order_, shuffle_ ? shuffle_->units() : 0) {
     if (!schedule_.overlap()) return;
     overlapping_.resize(p.groups + schedule_.overlap());
     std::iota(overlapping_.begin(), overlapping_.end() - kLanes, 0);

@@ -22,8 +22,8 @@ struct Piece {
 
 class Schedule {
  public:
-  // Chunks have whole multiples of `unit` blocks, if that is not 0.
-  Schedule(const Problem& problem, bool sorted, Index unit)
+  // If `units` is not 0, the blocks are sorted within so many even shares, which chunks may not cut.
+  Schedule(const Problem& problem, bool sorted, Index units)
       : p(problem),
         walks_(!sorted && can_walk(p, p.outer_ring(), p.x.dtype) && all_maps([&](const View& view) {
           return view.channel == 1 && !view.accumulate && view.dtype == p.x.dtype;
@@ -32,10 +32,9 @@ class Schedule {
         in_place_(all_in_place_ || (!sorted && stays(p, p.x))),
         residues_(count_residues()),
         down_(residue(0).down),
-        unit_(unit                ? unit
-              : p.x.interleaved() ? kLineFloats / kLanes
-                                  : 1),
+        grain_(p.x.interleaved() && !units ? kLineFloats / kLanes : 1),
         whole_blocks_(p.groups / kLanes),
+        units_(units ? units : ceil_div(whole_blocks_, grain_)),
         whole_chunks_(count_whole_chunks()),
         grid_(cut_regions()) {}
 
@@ -58,10 +57,8 @@ class Schedule {
 
   Span groups_of(Index chunk) const {
     if (chunk == whole_chunks_) return {whole_blocks_ * kLanes, p.groups};
-    const Span units = share(ceil_div(whole_blocks_, unit_), whole_chunks_, chunk);
-    const Index end =
-        chunk + 1 == chunks() ? p.groups + overlap() : std::min(units.end * unit_, whole_blocks_) * kLanes;
-    return {units.begin * unit_ * kLanes, end};
+    const Span units = share(units_, whole_chunks_, chunk);
+    return {first_group(units.begin), chunk + 1 == chunks() ? p.groups + overlap() : first_group(units.end)};
   }
 
   Index regions() const { return residues_ * grid_.count(); }
@@ -87,6 +84,10 @@ class Schedule {
   static constexpr Index kTasksPerThread = 4;         // Evens out skipping; each adds a set of sums.
   static constexpr Index kRegionPixels = 4096;        // Bounds the length of a running sum.
   static constexpr Index kFewPixels = 1024;           // With fewer, reading the weights is much of the work.
+
+  Index first_group(Index unit) const {
+    return std::min(share(ceil_div(whole_blocks_, grain_), units_, unit).begin * grain_, whole_blocks_) * kLanes;
+  }
 
   // Whether there is a whole block, and this holds for each of the pass's maps.
   template <class F>
@@ -123,10 +124,10 @@ class Schedule {
     } else if (!in_place_) {
       blocks = std::min(blocks, kRegionFloats / (row * std::min(down_.in, 2 * down_.halo() + 1)));
     }
-    const Index units = ceil_div(whole_blocks_, unit_), count = ceil_div(units, std::max<Index>(blocks / unit_, 1));
+    const Index count = ceil_div(units_, std::max<Index>(blocks * units_ / std::max<Index>(whole_blocks_, 1), 1));
     const Index pixels = p.batch * p.down.out * p.across.out;
-    const bool by_groups = pixels < kFewPixels && (deals_evenly(units, p.threads) || 8 * pixels < kFewPixels);
-    return by_groups ? std::min(round_up(count, p.threads), units) : count;
+    const bool by_groups = pixels < kFewPixels && (deals_evenly(units_, p.threads) || 8 * pixels < kFewPixels);
+    return by_groups ? std::min(round_up(count, p.threads), units_) : count;
   }
 
   Grid cut_regions() const {
@@ -155,8 +156,8 @@ class Schedule {
   const bool walks_, all_in_place_, in_place_;
   const Index residues_;
   const Axis down_;
-  const Index unit_;  // The blocks that share a cache line, or are sorted together, stay together.
-  const Index whole_blocks_, whole_chunks_;
+  const Index grain_;  // The blocks that share a cache line stay together.
+  const Index whole_blocks_, units_, whole_chunks_;
   const Grid grid_;
 };
 

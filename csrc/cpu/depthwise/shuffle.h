@@ -25,10 +25,12 @@ class Shuffle {
     const double inputs = double(p.batch) * p.down.in * p.across.in,
                  outputs = double(p.batch) * p.down.out * p.across.out;
     const int sums = p.dx.data && p.dw.data ? 2 : 1;
-    const Index unit = ceil_div(blocks, ceil_div(blocks, kMostBlocks));
-    const bool spills = from_memory(p) && unit * kLanes * p.down.in * p.across.in > kCachedFloats;
+    // Wide layers are often divided among the threads by units.
+    const Index fewest = ceil_div(blocks, kMostBlocks);
+    const Index units = fewest > 2 * p.threads ? round_up(fewest, p.threads) : fewest;
+    const bool spills = from_memory(p) && ceil_div(blocks, units) * kLanes * p.down.in * p.across.in > kCachedFloats;
     const double each = spills ? kSpilled : staged ? kShuffled : kStaged;
-    const double price = blocks * (each * (sums * inputs + outputs) + kPlanned);
+    const double price = blocks * (each * (sums * inputs + outputs) + kPlanned + kWeight * p.taps());
     const auto work = [&](int radius) {
       return double(sums) * p.batch * reads(p.down, radius) * reads(p.across, radius);
     };
@@ -36,7 +38,7 @@ class Shuffle {
     std::vector<double> works(p.outer_ring() + 2);
     for (int radius = 0; radius <= p.outer_ring(); ++radius) works[radius + 1] = work(radius);
 
-    Shuffle shuffle(p, unit);
+    Shuffle shuffle(p, units);
     double saved = 0;
     for (Index first = 0; first < blocks * kLanes; first += kLanes) {
       saved += works[*std::max_element(p.radii + first, p.radii + first + kLanes) + 1] -
@@ -45,25 +47,24 @@ class Shuffle {
     return saved > price ? std::optional(std::move(shuffle)) : std::nullopt;
   }
 
-  // The blocks of a unit. The last may have fewer, and a last block that is not full stays as it is.
-  Index unit() const { return unit_; }
+  // The whole blocks are shared evenly among so many units. A last block that is not full stays as it is.
+  Index units() const { return units_; }
   // The channel in each lane.
   const int* order() const { return order_.data(); }
 
   // `load_maps`, or `store_maps`, for whole units of the order, and maps that lie within the image.
   template <bool Store>
   void copy(const View& view, Index image, Channels channels, const Maps& maps) const {
-    const Index first = channels.order - order();
-    const auto [rows, cols] = maps.rect;
-    with_element(view.dtype, [&, rows = rows, cols = cols](auto element) {
+    const Index first = (channels.order - order()) / kLanes;
+    const Span rows = maps.rect.rows, cols = maps.rect.cols;
+    with_element(view.dtype, [&](auto element) {
       using T = decltype(element);
       for (Index y = rows.begin; y < rows.end; ++y) {
-        T* tensor = static_cast<T*>(view.data) + image * view.image + y * view.row + cols.begin * view.pixel + first;
-        for (Index b = 0; b < channels.blocks(); b += unit_) {
-          const Index blocks = std::min(unit_, channels.blocks() - b);
-          with_constant<4, kMostBlocks>(std::max<Index>(blocks, 4), [&](auto held) {
-            copy_row<Store, held()>(tensor + b * kLanes, view.pixel, maps.at(y, cols.begin) + b * maps.block, maps,
-                                    blocks, (Store ? places_ : picks_).data() + first + b * kLanes);
+        T* tensor = static_cast<T*>(view.data) + image * view.image + y * view.row + cols.begin * view.pixel;
+        for (Index b = first; b < first + channels.blocks(); b += sizes_[b]) {
+          with_constant<4, kMostBlocks>(std::max(sizes_[b], 4), [&](auto held) {
+            copy_row<Store, held()>(tensor + b * kLanes, view.pixel, maps.at(y, cols.begin) + (b - first) * maps.block,
+                                    maps, sizes_[b], (Store ? places_ : picks_).data() + b * kLanes);
           });
         }
       }
@@ -73,8 +74,9 @@ class Shuffle {
  private:
   static constexpr int kMostBlocks = kLanes == 16 ? 6 : 4;
   // What a vector costs to shuffle in a copy; to copy for that alone; and the same if a unit's staged maps are so large
-  // that those arriving from memory push them out of the L2 cache. Then what a block costs to sort.
-  static constexpr double kShuffled = 2, kStaged = 10, kSpilled = 25, kPlanned = 1000;
+  // that those arriving from memory push them out of the L2 cache. Then what a block costs to sort, and each
+  // of its taps to read out of order.
+  static constexpr double kShuffled = 2, kStaged = 10, kSpilled = 25, kPlanned = 1000, kWeight = 6;
   static constexpr Index kCachedFloats = 32 << 10;
 
   // The products along one axis that are not skipped, for a filter of this radius.
@@ -85,13 +87,16 @@ class Shuffle {
     return count;
   }
 
-  Shuffle(const Problem& p, Index unit) : unit_(unit), order_(p.groups), picks_(p.groups), places_(p.groups) {
+  Shuffle(const Problem& p, Index units)
+      : units_(units), sizes_(p.groups / kLanes), order_(p.groups), picks_(p.groups), places_(p.groups) {
     const Index sorted = p.groups / kLanes * kLanes, outer = p.outer_ring();
     std::iota(order_.begin() + sorted, order_.end(), sorted);
     std::vector<int> next(outer + 3);
-    for (Index first = 0; first < sorted; first += unit * kLanes) {
+    for (Index unit = 0; unit < units; ++unit) {
+      const Span blocks = share(sorted / kLanes, units, unit);
+      const Index first = blocks.begin * kLanes, count = blocks.size() * kLanes;
       const int* radii = p.radii + first;
-      const int count = std::min(unit * kLanes, sorted - first);
+      sizes_[blocks.begin] = blocks.size();
       std::fill(next.begin(), next.end(), 0);
       for (int i = 0; i < count; ++i) ++next[outer - radii[i] + 1];
       std::partial_sum(next.begin(), next.end(), next.begin());
@@ -132,7 +137,8 @@ class Shuffle {
     }
   }
 
-  Index unit_;
+  Index units_;
+  std::vector<int> sizes_;  // Of each unit, at its first block.
   std::vector<int> order_;
   std::vector<int> picks_, places_;  // Within a unit: the channel in each lane, and the lane of each channel.
 };

@@ -314,7 +314,7 @@ struct Window {
 
   __attribute__((noinline)) static void run(const Slide& slide) {
     // The lines that a kernel row prefetches: enough for the sources and the results of a square window.
-    constexpr int kFetched = ceil_div(Pixels * (kStep * kStep + 1) * kLanes, Taps * kLineFloats);
+    constexpr int kFetched = Stride ? ceil_div(Pixels * (Stride * Stride + 1) * kLanes, Taps * kLineFloats) : 2;
     const Slide s = slide;
     const Strips& table = strips_of(slide);
     const Pass* const passes = table.passes.data();
@@ -330,7 +330,10 @@ struct Window {
                                                                            s.bias + place.block * s.bias_block;
       float* result = place.results;
       for (const Row* r = band; r < band_end; ++r, result += s.result.row * s.down.out.step) {
-        const char* ahead = place.prefetcher ? place.prefetcher->claim(strip.pixels, kFetched * r->taps) : nullptr;
+        const char* ahead =
+            place.prefetcher
+                ? place.prefetcher->claim(strip.pixels, kFetched * r->taps * (strip.end_pass - strip.first_pass))
+                : nullptr;
         Results results = {};
         if constexpr (Gradient) {
           for_each_result(result, result_step, strip.pixels,
@@ -356,7 +359,6 @@ struct Window {
               row<known()>(results, from, source_step, kernel, kernel_step, present);
             } while (from += source_row, kernel += kernel_row, --left);
           });
-          ahead = nullptr;
           if (Gradient || __builtin_expect((terms += r->taps * Taps) < kTermsPerSum, 1)) continue;
           if (!has_earlier) std::fill_n(earlier, Pixels * kLanes, 0.0f);
           join(results);
