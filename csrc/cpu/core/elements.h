@@ -97,6 +97,13 @@ SDC_INLINE void write_rounded(T* to, Simd<float, N> value) {
   }
 }
 
+// Whether `read_first` and `write_first` are as fast as moving whole vectors. Then `count` may be all the lanes, too.
+#if defined(__AVX512F__) && !defined(SDC_LANES)
+constexpr bool kCanMask = true;
+#else
+constexpr bool kCanMask = false;
+#endif
+
 // Reads the first `count` lanes of a vector, and no memory beyond them. The other lanes are zero.
 template <class T>
 SDC_INLINE Vec read_first(const T* from, Index count) {

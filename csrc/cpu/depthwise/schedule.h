@@ -25,10 +25,12 @@ class Schedule {
   // If `units` is not 0, the blocks are sorted within so many even shares, which chunks may not cut.
   Schedule(const Problem& problem, bool sorted, Index units)
       : p(problem),
-        walks_(!sorted && can_walk(p, p.outer_ring(), p.x.dtype) && all_maps([&](const View& view) {
-          return view.channel == 1 && !view.accumulate && view.dtype == p.x.dtype;
-        })),
-        all_in_place_(walks_ || (!sorted && all_maps([&](const View& view) { return stays(p, view); }))),
+        walks_(!sorted && (kCanMask || p.groups >= kLanes) && can_walk(p, p.outer_ring(), p.x.dtype) &&
+               all_maps([&](const View& view) {
+                 return (view.channel == 1 || p.groups == 1) && !view.accumulate && view.dtype == p.x.dtype;
+               })),
+        all_in_place_(walks_ ||
+                      (!sorted && p.groups >= kLanes && all_maps([&](const View& view) { return stays(p, view); }))),
         in_place_(all_in_place_ || (!sorted && stays(p, p.x))),
         residues_(count_residues()),
         down_(residue(0).down),
@@ -52,8 +54,8 @@ class Schedule {
 
   // A last block that is not full cannot be used in place. If all else can, it starts this many lanes early, and
   // repeats some of the block before. Otherwise it is a chunk of its own.
-  Index overlap() const { return all_in_place_ ? round_up(p.groups, kLanes) - p.groups : 0; }
-  Index chunks() const { return whole_chunks_ + (p.groups % kLanes && !all_in_place_); }
+  Index overlap() const { return all_in_place_ && whole_blocks_ ? round_up(p.groups, kLanes) - p.groups : 0; }
+  Index chunks() const { return whole_chunks_ + (p.groups % kLanes && !overlap()); }
 
   Span groups_of(Index chunk) const {
     if (chunk == whole_chunks_) return {whole_blocks_ * kLanes, p.groups};
@@ -89,10 +91,10 @@ class Schedule {
     return std::min(share(ceil_div(whole_blocks_, grain_), units_, unit).begin * grain_, whole_blocks_) * kLanes;
   }
 
-  // Whether there is a whole block, and this holds for each of the pass's maps.
+  // Whether this holds for each of the pass's maps.
   template <class F>
   bool all_maps(F holds) const {
-    return p.groups >= kLanes && holds(p.x) && holds(p.y) && (!p.dx.data || holds(p.dx));
+    return holds(p.x) && holds(p.y) && (!p.dx.data || holds(p.dx));
   }
 
   // Rows a dilation apart form a map of their own with no dilation, whose regions have a small halo.

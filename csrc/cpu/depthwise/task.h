@@ -92,8 +92,8 @@ class SlidingTask {
   };
 
   bool streams(const View& view) const {
-    return kCanStream && bytes_of_pass(p) >= kStreamedBytes && view.pixel % kLineFloats == 0 &&
-           reinterpret_cast<std::uintptr_t>(view.data) % sizeof(Vec) == 0;
+    return kCanStream && bytes_of_pass(p) >= kStreamedBytes && p.groups % kLanes == 0 &&
+           view.pixel % kLineFloats == 0 && reinterpret_cast<std::uintptr_t>(view.data) % sizeof(Vec) == 0;
   }
 
   Patch patch(const View& view, Channels channels, Rect rect) const {
@@ -152,8 +152,8 @@ class SlidingTask {
       Walk w = walk_of(piece, {0, k.blocks(), int(p.outer_ring())},
                        !Backward || p.dx.data ? weights_of(image) : nullptr, total ? recent : nullptr, true);
       w.dtype = p.x.dtype, w.images = images;
-      w.x = {piece.x, image, channels_.first}, w.y = {piece.y, image, channels_.first};
-      if (p.dx.data) w.dx = {piece.dx, image, channels_.first}, w.inputs = owned_inputs(piece);
+      w.x = {piece.x, image, channels_}, w.y = {piece.y, image, channels_};
+      if (p.dx.data) w.dx = {piece.dx, image, channels_}, w.inputs = owned_inputs(piece);
       w.streams = w.dtype == Dtype::kFloat32 && streams(Backward ? p.dx : p.y);
       std::vector<std::int32_t> radii(p.dx.data && p.radii && w.dtype == Dtype::kFloat16 ? k.blocks() * kLanes : 0);
       for (Index i = 0; i < Index(radii.size()); i += kLanes) store(&radii[i], k.radii_in(image, i / kLanes, 0));

@@ -37,6 +37,7 @@ struct Pixels {
   char* data = nullptr;
   Rect rect{};
   Index image = 0, row = 0, pixel = 0, block = 0;
+  Index lanes = kLanes;  // Of a block. Fewer need `kCanMask`.
 
   Pixels() = default;
   Pixels(const Maps& maps)
@@ -45,13 +46,14 @@ struct Pixels {
         row(maps.row * sizeof(float)),
         pixel(maps.pixel * sizeof(float)),
         block(maps.block * sizeof(float)) {}
-  Pixels(const View& view, Index first_image, Index first_channel)
-      : data(view.at(first_image * view.image + first_channel)),
+  Pixels(const View& view, Index first_image, Channels channels)
+      : data(view.at(first_image * view.image + channels.first)),
         rect(view.bounds()),
         image(view.image * view.element_bytes()),
         row(view.row * view.element_bytes()),
         pixel(view.pixel * view.element_bytes()),
-        block(kLanes * view.element_bytes()) {}
+        block(kLanes * view.element_bytes()),
+        lanes(std::min<Index>(channels.count, kLanes)) {}
 
   char* at(Index y, Index x) const { return data + (y - rect.rows.begin) * row + (x - rect.cols.begin) * pixel; }
 
@@ -105,6 +107,7 @@ class Track {
       : at_(maps.at(top, left)),
         row_(maps.row),
         pixel_(maps.pixel),
+        lanes_(maps.lanes),
         col_(left - bounds.cols.begin),
         cols_(bounds.cols.size()),
         turn_(std::max<Index>(cols_ - kColumnsAhead, 0)),
@@ -127,7 +130,8 @@ class Track {
     const Index ahead = col_ < turn_ ? near_ : wrapped_;
     next_column<Rows>([&](int i, char* at, bool exists) SDC_LAMBDA {
       if (Prefetch) __builtin_prefetch(at + ahead);
-      f(i, exists ? read<kLanes>(reinterpret_cast<const T*>(at)) : Vec{});
+      const T* const from = reinterpret_cast<const T*>(at);
+      f(i, !exists ? Vec{} : kCanMask ? read_first(from, lanes_) : read<kLanes>(from));
     });
   }
 
@@ -140,7 +144,10 @@ class Track {
       });
     }
     next_column<Rows>([&](int i, char* at, bool exists) SDC_LAMBDA {
-      if (exists) write_rounded<kLanes>(reinterpret_cast<T*>(at), rounded<T, kLanes>(result(i)));
+      if (!exists) return;
+      const Vec value = rounded<T, kLanes>(result(i));
+      kCanMask ? write_first(reinterpret_cast<T*>(at), value, lanes_)
+               : write_rounded<kLanes>(reinterpret_cast<T*>(at), value);
     });
   }
 
@@ -156,7 +163,7 @@ class Track {
   }
 
   char* at_;
-  Index row_, pixel_;
+  Index row_, pixel_, lanes_;
   unsigned rows_;                // A bit for each that is present.
   Index col_, cols_;             // The next column, counted from the first that is present, and their number.
   Index turn_, near_, wrapped_;  // From column `turn_` on, what lies ahead is the start of the next block.
@@ -240,7 +247,7 @@ class Walker {
   // Queues what the band from this row of outputs is the first to touch. Past the last row that is the next image.
   __attribute__((noinline)) static void fetch_band(const Walk& w, Index top, bool backward) {
     const auto add = [&](const Pixels& maps, Index first, Index rows, Span cols) {
-      w.prefetcher->add(maps.at(first, cols.begin), w.blocks * maps.block - w.overlap * sizeof(T),
+      w.prefetcher->add(maps.at(first, cols.begin), ((w.blocks - 1) * kLanes + maps.lanes - w.overlap) * sizeof(T),
                         {cols.size(), maps.pixel}, {rows, maps.row});
     };
     const Index input = top * Stride - w.down.padding, halo = kSide - Stride;

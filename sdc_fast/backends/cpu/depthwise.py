@@ -36,7 +36,7 @@ def counts(problem: Problem, lanes: int) -> dict[str, dict[str, float]]:
 def _moves(p: Problem, lanes: int, all_stay: bool | None = None) -> dict[str, float]:
     """Count the vectors that are read and written with a group in each lane, and the copies that some need for that.
 
-    ``all_stay`` says whether channels-last depthwise maps are used in place. By default whole blocks of float32 are.
+    ``all_stay`` says whether depthwise maps are used in place. By default whole channels-last blocks of float32 are.
     """
     blocks, partial = ceil_div(p.groups, lanes), p.groups % lanes > 0
     staged = 0 if all_stay else partial if all_stay is None and p.dtype.itemsize == 4 else blocks
@@ -44,7 +44,7 @@ def _moves(p: Problem, lanes: int, all_stay: bool | None = None) -> dict[str, fl
     for size, planes in ((p.in_size, p.group_channels), (p.out_size, p.group_filters)):
         each = p.batch * math.prod(size) * planes
         found["move"] += blocks * each
-        if not p.channels_last and math.prod(size) > 1:
+        if not (p.channels_last or all_stay) and math.prod(size) > 1:
             found["transposed" if math.prod(size) >= 4 else "scatter"] += blocks * each
         elif planes == 1:
             found["staged"] += each * staged
@@ -71,12 +71,13 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     (rows, cols), (height, width) = (reads(p, axis) for axis in (0, 1)), p.out_size
     one_by_one = p.stride[1] > 2 or p.dilation[1] > 1  # Each product then needs a load.
     may_stay = p.taps <= next(side**2 for side, period in _STAYING if not period or p.in_channels % period)
-    whole_pixels = p.channels_last and p.group_channels == p.group_filters == 1 and p.groups >= lanes
-    walks = _walks(p, converts=whole_pixels and p.dtype.itemsize < 4)
-    all_stay = whole_pixels and (walks or (may_stay and p.dtype.itemsize == 4))
+    side_by_side = p.group_channels == p.group_filters == 1 and (p.channels_last or p.groups == 1)
+    fills = side_by_side and (p.groups >= lanes or lanes == 16)  # With AVX-512, a walk masks the lanes beyond.
+    walks = _walks(p, converts=fills and p.dtype.itemsize < 4)
+    all_stay = fills and (walks or (may_stay and p.dtype.itemsize == 4 and p.groups >= lanes))
     # Each chunk of blocks starts its windows anew for each sample. A last, partial block is a chunk of its own if it
     # is staged.
-    chunks = (p.groups >= lanes) + (p.groups % lanes > 0 and not all_stay)
+    chunks = (p.groups >= lanes) + (p.groups % lanes > 0 and not (all_stay and p.groups > lanes))
     windows = {
         "product": kernels * p.batch * rows * cols,
         "load": kernels * p.batch * rows * cols * one_by_one,

@@ -59,6 +59,8 @@ SLIDING |= {
     "3x3, dilated": layer(19, (13, 17), 3, dilation=(2, 3), **LAST),
     "3x3, dilated, some inputs unread": layer(19, 9, 3, dilation=4, padding=0, dtype=torch.bfloat16, **LAST),
     "3x3 windows of a dilated kernel": layer(19, (15, 17), 5, dilation=3, radius=1, padding=1),
+    **{f"3x3 on few channels, {str(dtype)[6:]}": layer(5, (9, 8), 3, dtype=dtype, **LAST) for dtype in launch.DTYPES},
+    "3x3 on one channel": layer(1, (19, 12), 3, stride=2),
     "3x3, staged": layer(35, (9, 11), 3, stride=2),
     "3x3 with an expanded gradient": layer(35, 9, 3, gradient_layout="expanded", **LAST),
     "3x3, input gradient alone": layer(19, 14, 3, needs=(True, False, False), **LAST),
