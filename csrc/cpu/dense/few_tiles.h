@@ -33,13 +33,21 @@ class FewTiles {
     }
   }
 
-  // Writes one panel's sums for each point, with room for kTiles rows.
-  void multiply(const Dense& d, Index group, Index panel, Transformed sums) const {
+  // Writes one panel's sums for each point, with room for kTiles rows. `next` says that the following panel is next.
+  void multiply(const Dense& d, Index group, Index panel, bool next, Transformed sums) const {
     constexpr Index kTapStride = kLanes * kPanel + kLineFloats;
     const Scratch kernels({9, kTapStride});
     const Index columns = d.live_columns(group, panel, 0), tap = d.transposed ? -kTapStride : kTapStride;
     for (int point = 0; point < kSide * kSide; ++point)
       std::fill_n(sums.data + point * sums.point, kTiles * kPanel, 0.0f);
+    // In a network the weights come from memory. A forward panel's are one stretch of it, or nearly so if sorted.
+    Lookahead::Lines ahead = Lookahead::Lines::one(kernels);
+    if (next && !d.transposed) {
+      const View& w = d.p.w;
+      const Index start = reinterpret_cast<Index>(w.at((group * d.width + (panel + 1) * kPanel) * w.channel));
+      const Index bytes = kPanel * 9 * depth_ * w.element_bytes(), fetches = 2 * kSide * (kPanel / kLanes) * depth_;
+      ahead = {start, start + bytes, bytes / fetches};
+    }
     for (Index first = 0; columns && first < depth_; first += kLanes) {
       const Span steps{first, std::min<Index>(first + kLanes, depth_)};
       d.load_panel(group, panel, steps, kernels, kTapStride);
@@ -55,9 +63,9 @@ class FewTiles {
                         sums.shifted(row * kSide * sums.point + lane)};
           const bool half = tiles_.count(kind, 1) <= kTiles / 2;
           if (kind == 1) {
-            half ? add_row<kTiles / 2, true>(job) : add_row<kTiles, true>(job);
+            half ? add_row<kTiles / 2, true>(job, ahead) : add_row<kTiles, true>(job, ahead);
           } else {
-            half ? add_row<kTiles / 2, false>(job) : add_row<kTiles, false>(job);
+            half ? add_row<kTiles / 2, false>(job, ahead) : add_row<kTiles, false>(job, ahead);
           }
         }
       }
@@ -82,7 +90,8 @@ class FewTiles {
 
   // An `Inner` row evaluates the kernel's rows at its point. The first and the last take one row as it is.
   template <int Tiles, bool Inner>
-  static __attribute__((noinline)) void add_row(const Row& job) {
+  static __attribute__((noinline)) void add_row(const Row& job, Lookahead::Lines& lines) {
+    Lookahead::Lines ahead = lines;  // A local copy stays in registers.
     const auto evaluate = [](Vec low, Vec middle, Vec high, Vec at)
                               SDC_LAMBDA { return low + at * (middle + at * high); };
     const Vec point = splat(job.point), p = splat(Side::kTables.power[0][1]), q = splat(Side::kTables.power[1][1]);
@@ -93,6 +102,7 @@ class FewTiles {
       const auto add = [&](int col, Vec weight) SDC_LAMBDA {
         SDC_UNROLL for (int t = 0; t < Tiles; ++t) sums[col][t] += weight * splat(source[(col * kTiles + t) * kLanes]);
       };
+      ahead.fetch_next(), ahead.fetch_next();
       Vec w[3];
       SDC_UNROLL for (int i = 0; i < 3; ++i) w[i] = Inner ? evaluate(tap(i), tap(i + 3), tap(i + 6), point) : tap(i);
       add(0, w[0]);
@@ -102,6 +112,7 @@ class FewTiles {
       add(3, evaluate(w[0], w[1], w[2], q));
       add(4, w[0] - q * (w[1] - q * w[2]));
     }
+    lines.next = ahead.next;
     float* to = job.sums.data;
     SDC_UNROLL for (int col = 0; col < kSide; ++col, to = opaque(to + job.sums.point)) {
       SDC_UNROLL for (int t = 0; t < Tiles; ++t) store(to + t * kPanel, load(to + t * kPanel) + sums[col][t]);

@@ -325,7 +325,7 @@ class Pass {
       if (as_it_lies || held == 1 || last)
         expect_tiles(ahead, d_.result, source.tiles.region, as_it_lies || held == 1 ? panel : channels);
       if (last) expect(ahead);
-      few ? few->multiply(d_, group, panels.begin + i, sums)
+      few ? few->multiply(d_, group, panels.begin + i, !last, sums)
           : multiply_panel(source, panels.begin + i, weights, sums, ahead);
       for (Index image = images.begin; image < images.end; ++image) {
         const View sheet = tiling_.sheet(d_.result, image);
