@@ -14,8 +14,9 @@ inline Index bytes_of_pass(const Problem& p) {
   return p.batch * (inputs + p.filters() * p.down.out * p.across.out) * p.x.element_bytes();
 }
 
-// Smaller maps are likely to be in a cache already, and then prefetching them only costs time.
-inline bool from_memory(const Problem& p) { return bytes_of_pass(p) >= 18 << 20; }
+// Smaller maps are likely to be in a cache already, and then prefetching them only costs time: more of it where a
+// whole line goes with each vector of work.
+inline bool from_memory(const Problem& p) { return bytes_of_pass(p) >= (kLanes == kLineFloats ? 18 : 12) << 20; }
 
 class Prefetcher {
  public:

@@ -283,11 +283,6 @@ struct Window {
     f(std::integral_constant<Present, 0>{});
   }
 
-  static const Strips& strips_of(const Slide& s) {
-    thread_local Strips::Cache cache;
-    return cache.find(s, Pixels, Taps, Stride != 0);
-  }
-
   // Leaves the whole of each result in its first sum.
   static SDC_INLINE void join(Results& results) {
     SDC_UNROLL for (int i = 0; i < Pixels; ++i) {
@@ -316,7 +311,8 @@ struct Window {
     // The lines that a kernel row prefetches: enough for the sources and the results of a square window.
     constexpr int kFetched = Stride ? ceil_div(Pixels * (Stride * Stride + 1) * kLanes, Taps * kLineFloats) : 2;
     const Slide s = slide;
-    const Strips& table = strips_of(slide);
+    thread_local Strips::Cache cache;
+    const Strips& table = cache.find(slide, Pixels, Taps, Stride != 0);
     const Pass* const passes = table.passes.data();
     const Index source_step = s.source.pixel * (Stride ? 1 : s.across.stride);
     const Index source_row = s.source.row * s.down.dilation, result_step = s.result.pixel * s.across.out.step;
@@ -326,14 +322,12 @@ struct Window {
     const auto find_band = [&](Index y, Index rows) { find_rows(slide, y, rows, band), band_end = band + rows; };
     for_each_strip(s, table, find_band, [&](const Place place) SDC_LAMBDA {
       const Strip strip = place.strip;
-      float *const kernels = s.kernels + place.block * s.kernel_block, *const bias =
-                                                                           s.bias + place.block * s.bias_block;
+      float* const kernels = s.kernels + place.block * s.kernel_block;
+      float* const bias = s.bias + place.block * s.bias_block;
+      const Index fetched = kFetched * (strip.end_pass - strip.first_pass);
       float* result = place.results;
       for (const Row* r = band; r < band_end; ++r, result += s.result.row * s.down.out.step) {
-        const char* ahead =
-            place.prefetcher
-                ? place.prefetcher->claim(strip.pixels, kFetched * r->taps * (strip.end_pass - strip.first_pass))
-                : nullptr;
+        const char* ahead = place.prefetcher ? place.prefetcher->claim(strip.pixels, fetched * r->taps) : nullptr;
         Results results = {};
         if constexpr (Gradient) {
           for_each_result(result, result_step, strip.pixels,
@@ -380,7 +374,7 @@ struct Window {
 
 // The results in a strip of a row this long. Seven divide the maps of ImageNet models; eight keep both multipliers
 // busy; fourteen load each tap half as often.
-inline Index strip_width(Index count, bool may_be_wide = true) {
+inline Index strip_width(Index count, bool may_be_wide) {
   if (kRegisters >= 32 && may_be_wide && 7 * round_up(count, 14) <= 8 * count) return 14;
   return count <= kTiny ? kTiny : ceil_div(count, 7) == ceil_div(count, 8) ? 7 : 8;
 }

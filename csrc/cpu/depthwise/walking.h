@@ -84,16 +84,19 @@ struct Walk {
 
 // Whether the kernels below take the layer's window of this radius. They multiply nine taps on whole bands, which for
 // the smallest windows and maps pays only if it saves converting the maps in a copy, or taking dilated taps one by one.
-inline bool can_walk(const Layer& l, Index radius, Dtype maps) {
+inline bool can_walk(const Problem& p, Index radius, Dtype maps) {
   const bool converts = maps != Dtype::kFloat32;
   const auto fits = [&](const Axis& a) {
     const Index dilation = a.kernel > 1 ? a.dilation : 1;
     const double least_size = converts ? 2 : dilation > 1 ? 2.5 : 5;
-    return a.window(radius).size() <= 3 && a.stride == l.down.stride && a.stride <= (dilation > 1 ? 1 : 2) &&
+    return a.window(radius).size() <= 3 && a.stride == p.down.stride && a.stride <= (dilation > 1 ? 1 : 2) &&
            a.in >= least_size * dilation;
   };
-  return l.group_channels * l.group_filters == 1 && fits(l.down) && fits(l.across) &&
-         (converts || l.live_taps(radius) >= 4);
+  // With half a line in a vector, the steps of a plain walk are too short to fetch from memory as well as strips do.
+  const bool plain = !converts && p.down.stride == 1 && p.across.halo() < p.across.kernel;
+  if (kLanes < kLineFloats && plain && from_memory(p)) return false;
+  return p.group_channels * p.group_filters == 1 && fits(p.down) && fits(p.across) &&
+         (converts || p.live_taps(radius) >= 4);
 }
 
 namespace walking {

@@ -73,7 +73,7 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     may_stay = p.taps <= next(side**2 for side, period in _STAYING if not period or p.in_channels % period)
     side_by_side = p.group_channels == p.group_filters == 1 and (p.channels_last or p.groups == 1)
     fills = side_by_side and (p.groups >= lanes or lanes == 16)  # With AVX-512, a walk masks the lanes beyond.
-    walks = _walks(p, converts=fills and p.dtype.itemsize < 4)
+    walks = _walks(p, lanes, converts=fills and p.dtype.itemsize < 4)
     all_stay = fills and (walks or (may_stay and p.dtype.itemsize == 4 and p.groups >= lanes))
     # Each chunk of blocks starts its windows anew for each sample. A last, partial block is a chunk of its own if it
     # is staged.
@@ -101,7 +101,7 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     }
 
 
-def _walks(p: Problem, converts: bool) -> bool:
+def _walks(p: Problem, lanes: int, converts: bool) -> bool:
     """Say whether the kernels for up to 3x3 taps take the layer, as `can_walk` does in walking.h."""
 
     def fits(size: int, kernel: int, stride: int, dilation: int) -> bool:
@@ -109,6 +109,9 @@ def _walks(p: Problem, converts: bool) -> bool:
         least_size = 2 if converts else 2.5 if dilation > 1 else 5
         return kernel <= 3 and stride == p.stride[0] <= (1 if dilation > 1 else 2) and size >= least_size * dilation
 
+    from_memory = 4 * (math.prod(p.input_shape) + math.prod(p.output_shape)) >= 12 * 2**20
+    if lanes < 16 and from_memory and not converts and p.stride[0] == p.dilation[1] == 1:
+        return False
     plain = p.group_channels == p.group_filters == 1
     return plain and all(map(fits, p.in_size, p.kernel_size, p.stride, p.dilation)) and (converts or p.taps >= 4)
 
