@@ -27,7 +27,7 @@ from benchmarks.sweep.steps import time_choices
 from sdc_fast.backends import cpu
 from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cpu import onednn, rule
-from sdc_fast.backends.cpu.work import Counts
+from sdc_fast.backends.cpu.work import Counts, is_ragged
 
 # Errors in the logarithm of a time count in proportion beyond this size, so that outliers do not decide the fit.
 OUTLIER = 0.15
@@ -192,18 +192,18 @@ def informative(drawn: Iterable[Shape]) -> Iterator[Shape]:
             yield shape
 
 
-def with_large_maps(drawn: Iterable[Shape]) -> Iterator[Shape]:
-    """Add larger batches of some depthwise layers, whose time is that of memory once they outgrow the caches."""
+def with_other_batches(drawn: Iterable[Shape]) -> Iterator[Shape]:
+    """Add what inference and memory make special: usual layers on one sample, and depthwise ones beyond the caches."""
     for shape in drawn:
         yield shape
-        elements = math.prod(shape.problem().input_shape)
-        usual = (
-            shape.dilation == 1
-            and shape.per == "filter"
-            and shape.dtype == "float32"
-            and 9 <= math.prod(shape.kernel) <= 49
-        )
-        if usual and shape.groups == shape.filters == shape.channels >= 16 and elements > 3e5:
+        p = shape.problem()
+        usual = (shape.dilation, p.per, p.dtype) == (1, "filter", torch.float32) and 9 <= p.taps <= 49
+        if not usual or p.in_channels < 16:
+            continue
+        if not is_ragged(p, 16):
+            yield shape._replace(batch=1)
+        elements = math.prod(p.input_shape)
+        if p.groups == p.out_channels == p.in_channels and elements > 3e5:
             yield shape._replace(batch=shape.batch * math.ceil(LARGE_ELEMENTS / elements))
 
 
@@ -212,7 +212,7 @@ def timed(path: Path, wanted: Iterable[Shape], timer: Callable[[Shape], Any]) ->
     records = map(json.loads, path.read_text().splitlines() if path.exists() else ())
     found = {Shape._make(tuple(f) if isinstance(f, list) else f for f in fields): times for fields, times in records}
     with path.open("a") as file:
-        for shape in tqdm([shape for shape in wanted if shape not in found], path.stem, disable=None):
+        for shape in tqdm([shape for shape in dict.fromkeys(wanted) if shape not in found], path.stem, disable=None):
             found[shape] = timer(shape)
             print(json.dumps([shape, found[shape]]), file=file, flush=True)
     return found
@@ -229,7 +229,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, default=rule.table_path())
     options = parser.parse_args(arguments)
     options.times.mkdir(parents=True, exist_ok=True)
-    wanted = with_large_maps(informative(shapes(options.seed, options.count)))
+    wanted = with_other_batches(informative(shapes(options.seed, options.count)))
     passes = timed(options.times / "passes.jsonl", wanted, time_passes)
     samples = [sample_of(shape, seconds) for shape, seconds in passes.items()]
     # What the shapes did not reach keeps its price.

@@ -78,7 +78,7 @@ def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path
     with mock.patch.multiple(fit, time_passes=timer, time_choices=lambda shape: {"cpu": 1, "masked": 2, "baseline": 2}):
         fit.main([*arguments, "3"])
         fit.main([*arguments, "30"])
-    assert timer.call_count == len(list(fit.with_large_maps(shapes.shapes(0, 30))))
+    assert timer.call_count == len(set(fit.with_other_batches(shapes.shapes(0, 30))))
     table = json.loads((tmp_path / "prices.json").read_text())
     assert table.keys() == rule.Table.__annotations__.keys()
     for shape in shapes.shapes(0, 30):
