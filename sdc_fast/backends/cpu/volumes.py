@@ -22,7 +22,8 @@ def counts(problem: Problem, lanes: int) -> Counts:
     p = fold(problem)
     if p.rank == 2:
         return _flat(p, lanes)
-    found = _sliced(p, lanes)
+    single = p.in_size[0] == 1 and p.padding[0] == 0  # One slice runs as a 2-D layer, with all its samples at once.
+    found = _flat(_slices(p, p.batch)._replace(per=p.per), lanes) if single else _sliced(p, lanes)
     if p.dtype.itemsize < 4:
         found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
     if p.group_channels == p.group_filters == 1:

@@ -77,3 +77,10 @@ def test_an_infinite_float16_gradient_of_a_filter_with_no_taps_reaches_only_its_
         harness.assert_close(dx, wanted[1], case.tolerance)
         harness.assert_close(dw, wanted[2], case.tolerance)
         assert torch.equal(db.isinf(), tensors.radius < 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_single_slice_is_offered_only_what_takes_its_per_sample_radii(padding, dtype):
+    case = Case(rank=3, size=(1, 7, 7), kernel=(1, 5, 5), padding=(padding, 2, 2), per="sample", dtype=dtype)
+    assert ("winograd" in harness.check_variants("cpu", case)) == (padding > 0 or dtype == torch.float32)
