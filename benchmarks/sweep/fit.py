@@ -40,9 +40,9 @@ CONTENDER, FAR_BEHIND_WEIGHT = 2.0, 0.1
 CLOSE = 2.0
 # A shape below the floor is as bad as giving up a factor of e on this many, and worse the further below it is. Timings
 # are noisy, so that cost sets in gradually, between these shares of the floor's allowance.
-PENALTY, DEPTH_WEIGHT, RAMP = 4.0, 16.0, (0.5, 1.7)
+PENALTY, DEPTH_WEIGHT, RAMP = 8.0, 16.0, (0.5, 1.7)
 # A trait of few close shapes keeps its lead near 1.
-PULL = 300.0
+PULL = 50.0
 # For each kind of `masked`, the most shapes whose passes are timed: with a close forward pass, and with another.
 MAX_NEAR, MAX_FAR = 250, 80
 LARGE_ELEMENTS = 8e6

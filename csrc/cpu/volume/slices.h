@@ -34,10 +34,16 @@ inline void add_up(const View& to, Index offset, const std::vector<const float*>
   with_element(to.dtype, [&](auto type) { add_up(static_cast<decltype(type)*>(to.data) + offset, terms, length); });
 }
 
-// The layer that each 2-D call runs. A call never holds two samples whose radii differ.
+// Whether each sample has radii of its own and enough pixels to repay calls of its own, which skip its dead rings.
+inline bool separates_samples(const Layer& l) {
+  constexpr double kFewPixels = 512;
+  return l.per == Per::kSample && double(l.deep.out) * l.down.out * l.across.out > kFewPixels;
+}
+
+// The layer that each 2-D call runs.
 inline Layer layer_of_slices(Layer l, Index batch) {
+  if (separates_samples(l)) l.per = Per::kFilter;
   l.batch = batch, l.deep = {1, 1, 1, 1, 0, 1};
-  if (l.per == Per::kSample) l.per = Per::kFilter;
   return l;
 }
 
@@ -52,7 +58,7 @@ class Chunks {
     const double volume = std::max(inputs * l.deep.in, outputs * l.deep.out);
     const double floats = std::max(kHeldFloats / std::max<Index>(l.deep.kernel, 3), kFloatsPerWeight * weights);
     depth_parts_ = std::min<double>(std::ceil(volume / floats), depth_);
-    batch_parts_ = l.per == Per::kSample ? batch_ : ceil_div(batch_, std::max<Index>(floats / volume, 1));
+    batch_parts_ = separates_samples(l) ? batch_ : ceil_div(batch_, std::max<Index>(floats / volume, 1));
   }
 
   Index count() const { return batch_parts_ * depth_parts_; }
@@ -141,7 +147,7 @@ class Chunk {
         channels_(backward ? p.groups * p.group_channels : p.filters()),
         step_(backward ? p.deep.stride : 1),
         radii_(p.radii ? p.radii + (p.per == Per::kSample ? samples.begin * p.filters() : 0) : nullptr),
-        radius_count_(layer_of_slices(p, 1).radius_count()) {
+        radius_count_(layer_of_slices(p, samples.size()).radius_count()) {
     const Phase all = p.deep.forward({0, p.deep.out});
     const Span live = p.deep.window(radii_ ? *std::max_element(radii_, radii_ + radius_count_) : p.outer_ring());
     for (Index tap = live.begin; tap < live.end; ++tap) {
@@ -211,8 +217,10 @@ class Chunk {
     if (backward_) flat.dx = call.result;
     if (!radii_) return flat;
     const int ring = p.deep.ring(call.tap), outer = flat.outer_ring();
-    flat_radii_.resize(round_up(radius_count_, kLanes)), flat_scale_.resize(outer + 1);
+    flat_radii_.resize(round_up(flat.radius_count(), kLanes)), flat_scale_.resize(outer + 1);
     for (Index i = 0; i < radius_count_; ++i) flat_radii_[i] = radii_[i] < ring ? -1 : std::min(radii_[i], outer);
+    // Each slice of the samples has the radii of the one before.
+    for (Index i = radius_count_; i < flat.radius_count(); ++i) flat_radii_[i] = flat_radii_[i - radius_count_];
     for (int i = 0; i <= outer; ++i) flat_scale_[i] = p.scale ? p.scale[std::max(i, ring)] : 1;
     flat.radii = flat_radii_.data(), flat.scale = flat_scale_.data();
     return flat;

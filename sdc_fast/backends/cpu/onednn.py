@@ -82,6 +82,7 @@ def _slow_paths(p: Problem, w: Work, lanes: int) -> dict[str, float]:
         "padded": padded,
         "dilated, padded": dilated and padded,
         "wide": p.kernel_size[-1] > 3,
+        "long stride": max(p.stride) > 2,
     }
     work = {"column": w.outputs * p.taps * w.channels, "matrix": p.batch * p.groups}
     return {f"{reason} {kind}": count * holds for reason, holds in reasons.items() for kind, count in work.items()}

@@ -15,6 +15,7 @@ from typing import TypedDict
 import torch
 
 from sdc_fast._core.problem import Problem
+from sdc_fast.backends import aten
 from sdc_fast.backends.base import Needs, Pass
 from sdc_fast.backends.cpu import dense, depthwise, onednn, volumes
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
@@ -101,6 +102,8 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
         "training": any(needs),
         "whole": p.whole,
         "16-bit": p.dtype.itemsize == 2,
+        # torch's own 16-bit convolution, which an accelerated layer would fall back on, is very slow.
+        "whole, without oneDNN": p.whole and aten.needs_float32(p),
         "channels-last": p.channels_last,
         "grouped": 1 < p.groups < max(p.in_channels, p.out_channels),
         "narrow": min(widths(p)) < lanes,

@@ -13,7 +13,7 @@ from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, measure, reads
 
 DEPTHWISE = "depthwise-3d"
 # The size of a chunk of slices, as in csrc/cpu/volume/slices.h.
-_HELD_FLOATS, _FLOATS_PER_WEIGHT = 3 * 2**19, 8
+_HELD_FLOATS, _FLOATS_PER_WEIGHT, _FEW_PIXELS = 3 * 2**19, 8, 512
 _AXES = ("in_size", "out_size", "kernel_size", "stride", "padding", "dilation")
 
 
@@ -23,7 +23,7 @@ def counts(problem: Problem, lanes: int) -> Counts:
     if p.rank == 2:
         return _flat(p, lanes)
     single = p.in_size[0] == 1 and p.padding[0] == 0  # One slice runs as a 2-D layer, with all its samples at once.
-    found = _flat(_slices(p, p.batch)._replace(per=p.per), lanes) if single else _sliced(p, lanes)
+    found = _flat(_slices(p, p.batch), lanes) if single else _sliced(p, lanes)
     if p.dtype.itemsize < 4:
         found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
     if p.group_channels == p.group_filters == 1:
@@ -50,19 +50,19 @@ def _flat(p: Problem, lanes: int) -> Counts:
 
 def _slices(p: Problem, batch: int) -> Problem:
     """Return the problem of one 2-D call."""
-    per = "filter" if p.per == "sample" else p.per
-    return p._replace(**{name: getattr(p, name)[1:] for name in _AXES}, batch=batch, per=per)
+    return p._replace(**{name: getattr(p, name)[1:] for name in _AXES}, batch=batch)
 
 
 def _sliced(p: Problem, lanes: int) -> Counts:
     inputs, outputs, weights = (math.prod(shape) for shape in (p.input_shape, p.output_shape, p.weight_shape))
     taps, depth, volume = p.kernel_size[0], p.out_size[0], max(inputs, outputs, 1) / max(p.batch, 1)
     floats = max(_HELD_FLOATS / max(taps, 3), _FLOATS_PER_WEIGHT * weights / taps)
-    together = 1 if p.per == "sample" else max(min(int(floats / volume), p.batch), 1)
+    separate = p.per == "sample" and math.prod(p.out_size) > _FEW_PIXELS
+    together = 1 if separate else max(min(int(floats / volume), p.batch), 1)
     chunks = ceil_div(p.batch, together) * min(math.ceil(volume / floats), depth)
     images = p.batch * reads(p, 0)
     calls = min(chunks * taps, images)
-    flat = _slices(p, max(round(images / max(calls, 1)), 1))
+    flat = _slices(p, max(round(images / max(calls, 1)), 1))._replace(per="filter" if separate else p.per)
     added = images / max(p.batch * depth, 1) * (taps > 1 or together > 1)  # The terms of a result.
     own = {
         "slice call": calls,

@@ -20,8 +20,10 @@ FEW = DEPTHWISE_VOLUME.but(batch=1, channels=2, filters=2, groups=2)
         THIN,
         THIN.but(stride=(2, 1, 1), dilation=(3, 1, 1), size=(9, 150, 200), dtype=torch.bfloat16, **LAST),
         THIN.but(batch=5, size=(4, 120, 120), per="connection"),
-        VOLUME.but(batch=65, per="sample", size=2),
-        VOLUME.but(batch=130, per="sample", size=2, dtype=torch.bfloat16),
+        VOLUME.but(batch=9, per="sample", size=2),
+        VOLUME.but(batch=9, per="sample", size=3, dtype=torch.bfloat16),
+        THIN.but(batch=65, per="sample", size=(2, 16, 17)),
+        THIN.but(batch=130, per="sample", size=(2, 16, 17), dtype=torch.bfloat16),
         FEW.but(channels=150, filters=150, groups=150, size=(3, 9, 30), dtype=torch.bfloat16, **LAST),
         DEPTHWISE_VOLUME.but(size=10),  # Sorted channels.
         FEW.but(size=(7, 50, 130), stride=(1, 2, 1)),
@@ -82,5 +84,5 @@ def test_an_infinite_float16_gradient_of_a_filter_with_no_taps_reaches_only_its_
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("padding", [0, 1])
 def test_a_single_slice_is_offered_only_what_takes_its_per_sample_radii(padding, dtype):
-    case = Case(rank=3, size=(1, 7, 7), kernel=(1, 5, 5), padding=(padding, 2, 2), per="sample", dtype=dtype)
-    assert ("winograd" in harness.check_variants("cpu", case)) == (padding > 0 or dtype == torch.float32)
+    case = harness.Case(rank=3, size=(1, 7, 7), kernel=(1, 5, 5), padding=(padding, 2, 2), per="sample", dtype=dtype)
+    assert ("winograd" in harness.check_variants("cpu", case)) == (dtype == torch.float32)
