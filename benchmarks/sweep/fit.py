@@ -24,18 +24,21 @@ from benchmarks.run.timing import FLOOR_RATIO, FLOOR_SECONDS
 from benchmarks.sweep.passes import time_passes
 from benchmarks.sweep.shapes import Shape, shapes
 from benchmarks.sweep.steps import time_choices
+from sdc_fast._core.problem import Problem
 from sdc_fast.backends import cpu
 from sdc_fast.backends.base import Pass
 from sdc_fast.backends.cpu import onednn, rule
-from sdc_fast.backends.cpu.work import Counts, is_ragged
+from sdc_fast.backends.cpu.work import Counts
 
 # Errors in the logarithm of a time count in proportion beyond this size, so that outliers do not decide the fit.
 OUTLIER = 0.15
 # An estimate that errs in our favour counts this much more. oneDNN has slow paths that no count foresees, and the rule
 # must beat its fast ones.
-MASKED_TOO_HIGH_WEIGHT, OURS_TOO_LOW_WEIGHT = 4.0, 1.5
+MASKED_TOO_HIGH_WEIGHT, OURS_TOO_LOW_WEIGHT = 2.5, 1.5
 # An algorithm matters only where it is near the best. Elsewhere it counts this much.
 CONTENDER, FAR_BEHIND_WEIGHT = 2.0, 0.1
+# Most layers that people run are usual ones, and most random ones are not.
+USUAL_WEIGHT = 4.0
 # The choice is in doubt unless `masked` is estimated to take this many times as long.
 CLOSE = 2.0
 # A shape below the floor is as bad as giving up a factor of e on this many, and worse the further below it is. Timings
@@ -92,11 +95,12 @@ def fit_prices(samples: Sequence[Sample], name: str) -> dict[str, list[float]]:
     samples = [sample for sample in samples if name in sample.counts]
     kinds, is_masked = list(samples[0].counts[name]), name.startswith("masked")
     work = torch.tensor([[float(s.counts[name].get(kind, 0)) for kind in kinds] for s in samples], dtype=torch.float64)
+    importance = torch.tensor([1 if rule.oddities(s.shape.problem()) else USUAL_WEIGHT for s in samples])
     columns = []
     for which in Pass:
         times = torch.tensor([s.times[name][which] for s in samples], dtype=torch.float64)
         bests = torch.tensor([min(passes[which] for passes in s.times.values()) for s in samples], dtype=torch.float64)
-        weights = torch.where(times < CONTENDER * bests, 1, FAR_BEHIND_WEIGHT)
+        weights = importance * torch.where(times < CONTENDER * bests, 1, FAR_BEHIND_WEIGHT)
         columns.append(
             fit_pass(work, times, weights, MASKED_TOO_HIGH_WEIGHT if is_masked else 1 / OURS_TOO_LOW_WEIGHT).tolist()
         )
@@ -192,16 +196,26 @@ def informative(drawn: Iterable[Shape]) -> Iterator[Shape]:
             yield shape
 
 
+def is_usual(p: Problem) -> bool:
+    return (p.per, p.dtype) == ("filter", torch.float32) and p.taps <= 49 and not rule.oddities(p)
+
+
+def with_evaluation(drawn: Iterable[Shape]) -> Iterator[Shape]:
+    """Add the forward pass alone of usual layers, where oneDNN is at its closest."""
+    for shape in drawn:
+        yield shape
+        if is_usual(shape.problem()):
+            yield shape._replace(rate=None, training=False)
+
+
 def with_other_batches(drawn: Iterable[Shape]) -> Iterator[Shape]:
     """Add what inference and memory make special: usual layers on one sample, and depthwise ones beyond the caches."""
     for shape in drawn:
         yield shape
         p = shape.problem()
-        usual = (shape.dilation, p.per, p.dtype) == (1, "filter", torch.float32) and 9 <= p.taps <= 49
-        if not usual or p.in_channels < 16:
+        if not is_usual(p):
             continue
-        if not is_ragged(p, 16):
-            yield shape._replace(batch=1)
+        yield shape._replace(batch=1)
         elements = math.prod(p.input_shape)
         if p.groups == p.out_channels == p.in_channels and elements > 3e5:
             yield shape._replace(batch=shape.batch * math.ceil(LARGE_ELEMENTS / elements))
@@ -239,7 +253,7 @@ def main(arguments: list[str] | None = None) -> None:
     table = rule.table()
     table["prices"] = dict(sorted(prices.items()))  # The calls below run under the new prices.
     rule.our_times.cache_clear()
-    close = filter(is_close, shapes(options.seed + 1, options.calls))
+    close = filter(is_close, with_evaluation(with_other_batches(shapes(options.seed + 1, options.calls))))
     races = [race_of(*item) for item in timed(options.times / "calls.jsonl", close, time_choices).items()]
     table["leads"], table["overheads"] = fit_leads(races)
     options.output.write_text(dumps(table))

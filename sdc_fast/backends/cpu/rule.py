@@ -19,7 +19,7 @@ from sdc_fast.backends import aten
 from sdc_fast.backends.base import Needs, Pass
 from sdc_fast.backends.cpu import dense, depthwise, onednn, volumes
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
-from sdc_fast.backends.cpu.work import Counts, is_ragged, measure, widths
+from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, is_ragged, measure, widths
 from sdc_fast.backends.ranks import planar
 
 # For each pass.
@@ -90,31 +90,39 @@ def compare(problem: Problem, needs: Needs) -> tuple[float, float]:
     return ours, sum(masked[which] for which in passes) / gain
 
 
+def oddities(problem: Problem) -> list[str]:
+    """Name what sets a layer apart from those of usual networks, for which the estimates are best."""
+    p, lanes = problem, LANES[instruction_set()]
+    found = {
+        "narrow": min(widths(p)) < lanes,
+        "ragged": is_ragged(p, lanes),
+        "pointwise": p.taps == 1,
+        "oblong kernel": len(set(p.kernel_size)) > 1,
+        "long stride": max(p.stride) > 2,
+        "dilated": max(p.dilation) > 1 and p.taps > 1,
+        "short rows": p.out_size[-1] < 7 and p.in_size[-1] < 14,
+    }
+    return [name for name, holds in found.items() if holds]
+
+
 def traits(problem: Problem, needs: Needs) -> list[str]:
     """Name what has a bearing on how far the estimates for this call can be trusted."""
-    p, lanes = problem, LANES[instruction_set()]
+    p, odd = problem, oddities(problem)
     algorithm = variants(p, Pass.WEIGHT_GRADIENT if any(needs) else Pass.FORWARD)[0]
     found = {
-        "any": True,
-        algorithm: True,
-        onednn.kind(p): True,
         f"{p.rank}-D": p.rank != 2,
         "training": any(needs),
         "whole": p.whole,
         "16-bit": p.dtype.itemsize == 2,
         # torch's own 16-bit convolution, which an accelerated layer would fall back on, is very slow.
         "whole, without oneDNN": p.whole and aten.needs_float32(p),
-        "channels-last": p.channels_last,
-        "grouped": 1 < p.groups < max(p.in_channels, p.out_channels),
-        "narrow": min(widths(p)) < lanes,
-        "ragged": is_ragged(p, lanes),
-        "pointwise": p.taps == 1,
-        "oblong kernel": len(set(p.kernel_size)) > 1,
+        "per sample": p.per == "sample",
         "strided": max(p.stride) > 1,
-        "dilated": max(p.dilation) > 1 and p.taps > 1,
-        "short rows": p.out_size[-1] < 7,
+        f"{algorithm}, large kernel": max(p.kernel_size) > 3,
+        f"{algorithm}, large maps": math.prod(p.input_shape) + math.prod(p.output_shape) > CACHED_MAPS,
     }
-    return [name for name, holds in found.items() if holds]
+    always = ["any", algorithm, f"{onednn.kind(p)}, {'odd' if odd else 'usual'}"]
+    return [*always, *(name for name, holds in found.items() if holds), *(f"{algorithm}, {name}" for name in odd)]
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
