@@ -43,9 +43,9 @@ USUAL_WEIGHT = 4.0
 CLOSE = 2.0
 # A shape below the floor is as bad as giving up a factor of e on this many, and worse the further below it is. Timings
 # are noisy, so that cost sets in gradually, between these shares of the floor's allowance.
-PENALTY, DEPTH_WEIGHT, RAMP = 8.0, 16.0, (0.5, 1.7)
-# A trait of few close shapes keeps its lead near 1.
-PULL = 50.0
+PENALTY, DEPTH_WEIGHT, RAMP = 18.0, 16.0, (0.5, 1.7)
+# A trait of few close shapes keeps its lead near 1, and the overheads keep near their start.
+PULL = 150.0
 # For each kind of `masked`, the most shapes whose passes are timed: with a close forward pass, and with another.
 MAX_NEAR, MAX_FAR = 250, 80
 LARGE_ELEMENTS = 8e6
@@ -65,6 +65,10 @@ def sample_of(shape: Shape, seconds: dict[str, list[float]]) -> Sample:
     kind = list(counts)[-1]
     times = {kind if name == "masked" else name: [1e9 * t for t in passes] for name, passes in seconds.items()}
     return Sample(shape, kind, {name: work for name, work in counts.items() if name in times}, times)
+
+
+def importance_of(shape: Shape) -> float:
+    return 1 if rule.oddities(shape.problem()) else USUAL_WEIGHT
 
 
 def _least_squares(matrix: Tensor, target: Tensor, start: Tensor) -> Tensor:
@@ -95,7 +99,7 @@ def fit_prices(samples: Sequence[Sample], name: str) -> dict[str, list[float]]:
     samples = [sample for sample in samples if name in sample.counts]
     kinds, is_masked = list(samples[0].counts[name]), name.startswith("masked")
     work = torch.tensor([[float(s.counts[name].get(kind, 0)) for kind in kinds] for s in samples], dtype=torch.float64)
-    importance = torch.tensor([1 if rule.oddities(s.shape.problem()) else USUAL_WEIGHT for s in samples])
+    importance = torch.tensor([importance_of(sample.shape) for sample in samples])
     columns = []
     for which in Pass:
         times = torch.tensor([s.times[name][which] for s in samples], dtype=torch.float64)
@@ -122,11 +126,12 @@ class Race(NamedTuple):
     advantage: float
 
 
-def worth(seconds: float, baseline: float) -> float:
+def worth(seconds: float, baseline: float, importance: float = 1) -> float:
+    """A gain counts by the layer's ``importance``, and a time below the floor is as bad on any layer."""
     allowance = max(baseline / FLOOR_RATIO - baseline, FLOOR_SECONDS)
     below = ((seconds - baseline) / allowance - RAMP[0]) / (RAMP[1] - RAMP[0])
     gain = math.log(baseline / seconds)
-    return gain - PENALTY * min(max(below, 0), 1) * (1 - DEPTH_WEIGHT * gain)
+    return importance * gain - PENALTY * min(max(below, 0), 1) * (1 - DEPTH_WEIGHT * gain)
 
 
 def compare(shape: Shape) -> tuple[float, float]:
@@ -139,7 +144,8 @@ def is_close(shape: Shape) -> bool:
 
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
-    ours, masked = (worth(seconds.get(name, seconds["baseline"]), seconds["baseline"]) for name in ("cpu", "masked"))
+    baseline = seconds["baseline"]
+    ours, masked = (worth(seconds.get(name, baseline), baseline, importance_of(shape)) for name in ("cpu", "masked"))
     return Race(rule.traits(shape.problem(), (shape.training,) * 3), shape.training, *compare(shape), ours - masked)
 
 
@@ -161,7 +167,7 @@ def fit_leads(races: Sequence[Race]) -> tuple[dict[str, float], dict[str, list[f
         optimiser.zero_grad()
         ours, masked = (estimates + overheads.exp()[training]).log().unbind(1)
         margins = (masked - ours - has @ leads) * slope.exp() * advantage.sign()
-        doubts = PULL * leads.square().sum() + (overheads - math.log(1e4)).square().sum()
+        doubts = PULL * (leads.square().sum() + (overheads - math.log(1e4)).square().sum())
         total = doubts + (advantage.abs() * F.softplus(-margins)).sum()
         total.backward()
         return total
@@ -169,7 +175,7 @@ def fit_leads(races: Sequence[Race]) -> tuple[dict[str, float], dict[str, list[f
     optimiser.step(loss)
     nanoseconds = overheads.exp().round(decimals=-2).T.tolist()
     return (
-        dict(zip(names, leads.exp().round(decimals=2).tolist(), strict=True)),
+        {name: lead for name, lead in zip(names, leads.exp().round(decimals=2).tolist(), strict=True) if lead != 1},
         dict(zip(("cpu", "masked"), nanoseconds, strict=True)),
     )
 
@@ -235,9 +241,7 @@ def timed(path: Path, wanted: Iterable[Shape], timer: Callable[[Shape], Any]) ->
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=30_000, help="shapes among which some have their passes timed")
-    parser.add_argument(
-        "--calls", type=int, default=12_000, help="shapes among which close ones are timed as calls"
-    )
+    parser.add_argument("--calls", type=int, default=12_000, help="shapes among which close ones are timed as calls")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--times", type=Path, default=Path("runs/fit"), help="the folder that keeps the timings")
     parser.add_argument("--output", type=Path, default=rule.table_path())

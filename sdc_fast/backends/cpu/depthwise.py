@@ -4,7 +4,7 @@ import math
 
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import ceil_div, round_up
-from sdc_fast.backends.cpu.work import reads
+from sdc_fast.backends.cpu.work import LARGEST_CACHE_BYTES, reads
 
 ALGORITHMS = ("depthwise", "planar", "fft")
 # Smaller kernels never gain from an FFT. Its memory follows the kernel's span, so that may not be mostly gaps.
@@ -54,6 +54,7 @@ def _moves(p: Problem, lanes: int, all_stay: bool | None = None) -> dict[str, fl
             found["shuffle"] += shuffled * each * planes
             found["scatter"] += (blocks - shuffled) * each
     elements = math.prod(p.input_shape) + math.prod(p.output_shape)
+    uncached = max(elements * p.dtype.itemsize - CACHED_BYTES, 0) / 64
     # The elements of a vector, or the vectors of a row, then compete for a few sets of the cache.
     crowded = (p.in_channels if p.channels_last else math.prod(p.in_size)) % 256 == 0
     return {
@@ -61,7 +62,9 @@ def _moves(p: Problem, lanes: int, all_stay: bool | None = None) -> dict[str, fl
         "crowded": found["move"] * crowded,
         "unaligned": found["move"] * (p.channels_last and partial),
         "narrow": found["move"] * (p.dtype.itemsize < 4),
-        "memory": max(elements * p.dtype.itemsize - CACHED_BYTES, 0) / 64,
+        "memory": uncached,
+        "transposed memory": uncached * (not p.channels_last),
+        "far memory": max(elements * p.dtype.itemsize - LARGEST_CACHE_BYTES, 0) / 64,
         "call": 1,
     }
 

@@ -7,7 +7,7 @@ import torch
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends import aten, masked
 from sdc_fast.backends.base import Pass, ceil_div
-from sdc_fast.backends.cpu.work import Work, is_ragged
+from sdc_fast.backends.cpu.work import LARGEST_CACHE_BYTES, Work, is_ragged
 
 
 def has_narrow_products(problem: Problem) -> bool:
@@ -44,6 +44,7 @@ def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
     return {
         "filter product": share * w.reads * w.channels * w.filter_vectors,
         "channel product": products,
+        "strided product": products * (max(p.stride) > 1),
         "ragged product": products * is_ragged(p, lanes),
         "padded product": share * w.reads * w.channel_vectors * w.filter_vectors * (lanes if w.channels > 4 else 0),
         "padding product": share * (w.outputs * p.taps - w.reads) * w.channels * w.filter_vectors,
@@ -61,6 +62,7 @@ def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
         "reordered": elements * (not p.channels_last),
         "widening": elements * aten.needs_float32(p),
         "memory": w.uncached_maps,
+        "far memory": max(elements * p.dtype.itemsize - LARGEST_CACHE_BYTES, 0),
         "weight": w.weights,
         "weight from memory": w.uncached_weights,
         "mask": w.weights * (not p.whole),

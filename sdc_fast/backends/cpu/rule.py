@@ -111,18 +111,20 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
     algorithm = variants(p, Pass.WEIGHT_GRADIENT if any(needs) else Pass.FORWARD)[0]
     found = {
         f"{p.rank}-D": p.rank != 2,
-        "training": any(needs),
         "whole": p.whole,
         "16-bit": p.dtype.itemsize == 2,
         # torch's own 16-bit convolution, which an accelerated layer would fall back on, is very slow.
         "whole, without oneDNN": p.whole and aten.needs_float32(p),
         "per sample": p.per == "sample",
         "strided": max(p.stride) > 1,
-        f"{algorithm}, large kernel": max(p.kernel_size) > 3,
-        f"{algorithm}, large maps": math.prod(p.input_shape) + math.prod(p.output_shape) > CACHED_MAPS,
+        "large kernel": max(p.kernel_size) > 3,
+        "large maps": math.prod(p.input_shape) + math.prod(p.output_shape) > CACHED_MAPS,
     }
-    always = ["any", algorithm, f"{onednn.kind(p)}, {'odd' if odd else 'usual'}"]
-    return [*always, *(name for name, holds in found.items() if holds), *(f"{algorithm}, {name}" for name in odd)]
+    names = ["any", onednn.kind(p), *(name for name, holds in found.items() if holds)]
+    call = "step" if any(needs) else "forward pass"
+    if odd:
+        return [f"odd, {name}" for name in (*names, call, algorithm)] + [f"{algorithm}, {name}" for name in odd]
+    return [f"usual {call}", *(f"usual {algorithm} {call}, {name}" for name in names)]
 
 
 def pays(problem: Problem, needs: Needs) -> bool:

@@ -11,6 +11,7 @@ Counts = dict[str, dict[str, float]]
 
 # Beyond so many elements, tensors come from memory and not from a cache.
 CACHED_MAPS, CACHED_WEIGHTS = 2**21, 2**18
+LARGEST_CACHE_BYTES = 2**25
 
 
 class Work(NamedTuple):
