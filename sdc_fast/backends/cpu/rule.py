@@ -113,8 +113,8 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
         f"{p.rank}-D": p.rank != 2,
         "whole": p.whole,
         "16-bit": p.dtype.itemsize == 2,
-        # torch's own 16-bit convolution, which an accelerated layer would fall back on, is very slow.
-        "whole, without oneDNN": p.whole and aten.needs_float32(p),
+        # `masked` must then widen each operand, or fall back on torch's own, very slow convolution.
+        "16-bit without oneDNN": aten.needs_float32(p),
         "per sample": p.per == "sample",
         "strided": max(p.stride) > 1,
         "large kernel": max(p.kernel_size) > 3,
