@@ -7,6 +7,7 @@ import pytest
 from benchmarks.run.timing import Timing
 from benchmarks.sweep import __main__ as sweep
 from benchmarks.sweep import fit, passes, shapes, steps
+from benchmarks.sweep.leads import Race, fit_leads, worth
 from sdc_fast.backends.cpu import rule
 
 
@@ -90,9 +91,9 @@ def test_each_trait_gets_the_lead_that_separates_its_wins_from_its_losses():
     def races(trait, level):
         """Our kernels are level with the baseline where they are estimated to be this many times as fast."""
         gains = [step / 1000 for step in range(500, 2000)]
-        return [fit.Race([trait], True, 1e9, gain * 1e9, fit.worth(level / gain, 1)) for gain in gains]
+        return [Race([trait], True, 1e9, gain * 1e9, worth(level / gain, 1)) for gain in gains]
 
-    leads, _ = fit.fit_leads(races("flattered", 1.5) + races("underrated", 0.8))
+    leads, _ = fit_leads(races("flattered", 1.5) + races("underrated", 0.8))
     assert 1.4 < leads["flattered"] < 1.65 and 0.75 < leads["underrated"] < 0.9
 
 
