@@ -95,7 +95,7 @@ def oddities(problem: Problem) -> list[str]:
     p, lanes = problem, LANES[instruction_set()]
     found = {
         "narrow": min(widths(p)) < lanes,
-        "ragged": is_ragged(p, lanes),
+        "ragged": is_ragged(p, 8),  # Mobile networks round their widths to 8.
         "pointwise": p.taps == 1,
         "oblong kernel": len(set(p.kernel_size)) > 1,
         "long stride": max(p.stride) > 2,
@@ -115,6 +115,7 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
         "16-bit": p.dtype.itemsize == 2,
         # `masked` must then widen each operand, or fall back on torch's own, very slow convolution.
         "16-bit without oneDNN": aten.needs_float32(p),
+        "partial vector": not odd and is_ragged(p, LANES[instruction_set()]),
         "per sample": p.per == "sample",
         "strided": max(p.stride) > 1,
         "large kernel": max(p.kernel_size) > 3,
