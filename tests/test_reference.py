@@ -75,8 +75,8 @@ def writes_beside_its_input(problem, y, x):
 def test_the_check_catches_a_planted_fault(fault):
     plan_forward = masked.plan_forward
 
-    def faulty(problem, variant):
-        return lambda x, *others: fault(problem, plan_forward(problem, variant)(x, *others), x)
+    def faulty(problem, *choices):
+        return lambda x, *others: fault(problem, plan_forward(problem, *choices)(x, *others), x)
 
     with mock.patch.object(masked, "plan_forward", faulty), pytest.raises(AssertionError):
         harness.check("masked", Case(layout="offset"))

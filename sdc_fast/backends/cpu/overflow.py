@@ -29,4 +29,5 @@ def mend(results: Results, variant: str, redo: Callable[[str, float], Results]) 
             return
         for result, mask, again in zip(results, finite, redo(exact, factor), strict=True):
             if result is not None and mask is not None and again is not None:
-                torch.where(mask, result, again / factor, out=result)
+                # A NaN among the operands may reach further in the second algorithm than it did in the first.
+                torch.where(mask | again.isnan(), result, again / factor, out=result)

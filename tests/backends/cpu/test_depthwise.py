@@ -167,3 +167,19 @@ def test_random_layers(count):
         case = harness.acceptable("cpu", case, "cpu")
         for variant in {"depthwise", "planar"} & set(extremes.variants(case)):
             check(case, variant, rng.choice((1, 2, 5)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("kernel", [1, 2, (1, 3), 3], ids=str)
+def test_a_window_that_is_filled_up_with_zeros_keeps_a_nan_in_its_own_sample(kernel, stride, dtype):
+    options = {"kernel": kernel, "stride": stride, "dtype": dtype, "layout": "channels_last"}
+    case = Case(batch=3, channels=24, filters=24, groups=24, size=(8, 9), padding=0, radius=1, **options)
+    tensors = harness.operands(case)
+    wanted = harness.expected(case, tensors)
+    tensors.x[1] = tensors.dy[1] = torch.nan
+    problem, radii = harness.problem_of(case), harness.encoded(tensors)
+    y = launch.plan_forward(problem, "depthwise")(tensors.x, tensors.w, tensors.bias, *radii)
+    backward = launch.plan_backward(problem, ("depthwise",) * 2, (True, True, False))
+    for found, value in zip((y, backward(tensors.dy, tensors.x, tensors.w, *radii)[0]), wanted, strict=False):
+        harness.assert_close(found[::2], value[::2], case.tolerance)
