@@ -26,7 +26,7 @@ LAYER = Case(batch=32, channels=128, filters=128, size=28)
         (LAYER.but(kernel=7, padding=3), "winograd"),
         (LAYER.but(stride=2), "direct"),
         (LAYER.but(channels=512, filters=512, batch=1, size=1), "direct"),
-        (LAYER.but(groups=128), "depthwise"),
+        (LAYER.but(groups=128, batch=4), "depthwise"),  # With AVX2, memory brings oneDNN level on larger batches.
         (LAYER.but(groups=128, kernel=31, padding=15), "fft"),
     ],
     ids=repr,
