@@ -6,14 +6,16 @@ import torch
 
 from sdc_fast.backends import aten, cpu
 from sdc_fast.backends.base import Pass
-from sdc_fast.backends.cpu import rule
+from sdc_fast.backends.cpu import launch, rule
 from tests import harness
 from tests.harness import Case, problem_of
 
 STEP, FORWARD_ONLY = (True, True, True), (False, False, False)
 LAYER = Case(batch=32, channels=128, filters=128, size=28)
+on_x86 = pytest.mark.skipif(launch.instruction_set() == "portable", reason="with four lanes, other algorithms lead")
 
 
+@on_x86
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(
     ("case", "algorithm"),
@@ -37,6 +39,7 @@ def test_usual_layers_get_their_algorithm(case, algorithm, layout):
     assert algorithm == "direct" or (cpu.pays(problem, STEP) and cpu.pays(problem, FORWARD_ONLY))
 
 
+@on_x86
 @pytest.mark.parametrize(
     ("case", "slow"),
     [
