@@ -68,7 +68,8 @@ def fit_pass(work: Tensor, times: Tensor, weights: Tensor, too_high_weight: floa
 
 def fit_prices(samples: Sequence[Sample], name: str) -> dict[str, list[float]]:
     samples = [sample for sample in samples if name in sample.counts]
-    kinds, is_masked = list(samples[0].counts[name]), name.startswith("masked")
+    # Layers of one or three axes do kinds of work that others do not.
+    kinds, is_masked = list({kind: 0 for s in samples for kind in s.counts[name]}), name.startswith("masked")
     work = torch.tensor([[float(s.counts[name].get(kind, 0)) for kind in kinds] for s in samples], dtype=torch.float64)
     importance = torch.tensor([importance_of(sample.shape) for sample in samples])
     columns = []
@@ -80,8 +81,4 @@ def fit_prices(samples: Sequence[Sample], name: str) -> dict[str, list[float]]:
             fit_pass(work, times, weights, MASKED_TOO_HIGH_WEIGHT if is_masked else 1 / OURS_TOO_LOW_WEIGHT).tolist()
         )
     rows = zip(kinds, zip(*columns, strict=True), strict=True)
-    return {
-        kind: [float(f"{price:.3g}") if price > 1e-6 else 0 for price in prices]
-        for kind, prices in rows
-        if max(prices) > 1e-6
-    }
+    return {kind: [float(f"{price:.3g}") if price > 1e-6 else 0 for price in prices] for kind, prices in rows}

@@ -84,6 +84,7 @@ def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path
     assert table.keys() == rule.Table.__annotations__.keys()
     for shape in shapes.shapes(0, 30):
         work = rule.counts(shape.problem())["direct"]
+        assert work.keys() <= table["prices"]["direct"].keys()
         assert math.isclose(rule.estimate(table["prices"]["direct"], work)[0], sum(work.values()), rel_tol=0.1)
 
 

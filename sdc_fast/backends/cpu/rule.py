@@ -108,6 +108,8 @@ def oddities(problem: Problem) -> list[str]:
 def traits(problem: Problem, needs: Needs) -> list[str]:
     """Name what has a bearing on how far the estimates for this call can be trusted."""
     p, odd = problem, oddities(problem)
+    if p.per == "sample":  # `masked` is then no safe choice either: it is often behind a hand-written convolution.
+        return ["per sample", onednn.kind(p)]
     algorithm = variants(p, Pass.WEIGHT_GRADIENT if any(needs) else Pass.FORWARD)[0]
     found = {
         f"{p.rank}-D": p.rank != 2,
@@ -116,7 +118,6 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
         # `masked` must then widen each operand, or fall back on torch's own, very slow convolution.
         "16-bit without oneDNN": aten.needs_float32(p),
         "partial vector": not odd and is_ragged(p, LANES[instruction_set()]),
-        "per sample": p.per == "sample",
         "strided": max(p.stride) > 1,
         "large kernel": max(p.kernel_size) > 3,
         "large maps": math.prod(p.input_shape) + math.prod(p.output_shape) > CACHED_MAPS,
