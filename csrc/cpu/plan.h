@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 
+#include "channels_last.h"
 #include "dense/plan.h"
 #include "depthwise/plan.h"
 #include "volume/depthwise.h"
@@ -18,7 +19,10 @@ inline std::unique_ptr<Plan> plan_layer(std::string_view algorithm, const Layer&
   if (l.deep.in > 1 || l.deep.padding > 0) {
     return std::make_unique<slices::SlicesPlan>(plan_layer(algorithm, slices::SlicesPlan::planned_layer(l)));
   }
-  if (auto plan = plan_dense(algorithm, l)) return plan;
+  if (auto plan = plan_dense(algorithm, l)) {
+    const bool skips_pixels = algorithm == "winograd" && l.across.dilation > 1 && l.across.kernel > 1;
+    return skips_pixels && !l.channels_last ? std::make_unique<ChannelsLastPlan>(std::move(plan)) : std::move(plan);
+  }
   if (auto plan = plan_depthwise(algorithm, l)) return plan;
   throw std::invalid_argument("algorithm");
 }

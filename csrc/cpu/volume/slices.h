@@ -5,34 +5,9 @@
 // chunk of one sample reads its operands in place. Small volumes are copied, so that several samples share each call.
 #pragma once
 
-#include "../core/problem.h"
+#include "../chunked.h"
 
 namespace sdc::slices {
-
-// Writes the sum of some runs of floats, rounded once. `to` may be one of them.
-template <class T>
-void add_up(T* to, const std::vector<const float*>& terms, Index length) {
-  constexpr int kHeld = 4;
-  Index at = 0;
-  for (; at + kHeld * kLanes <= length; at += kHeld * kLanes) {
-    Vec sums[kHeld] = {};
-    for (const float* term : terms) {
-      SDC_UNROLL for (int i = 0; i < kHeld; ++i) sums[i] += load(term + at + i * kLanes);
-    }
-    SDC_UNROLL for (int i = 0; i < kHeld; ++i) write_rounded<kLanes>(to + at + i * kLanes, rounded<T, kLanes>(sums[i]));
-  }
-  for (; at < length; at += kLanes) {
-    const Index count = length - at;
-    Vec sum{};
-    for (const float* term : terms) sum += count < kLanes ? read_first(term + at, count) : load(term + at);
-    sum = rounded<T, kLanes>(sum);
-    count < kLanes ? write_first(to + at, sum, count) : write_rounded<kLanes>(to + at, sum);
-  }
-}
-
-inline void add_up(const View& to, Index offset, const std::vector<const float*>& terms, Index length) {
-  with_element(to.dtype, [&](auto type) { add_up(static_cast<decltype(type)*>(to.data) + offset, terms, length); });
-}
 
 // Whether each sample has radii of its own and enough pixels to repay calls of its own, which skip its dead rings.
 inline bool separates_samples(const Layer& l) {
@@ -291,26 +266,9 @@ class SlicesPlan : public Plan {
 
   void backward(const Problem& p) const override {
     const Chunks chunks(p, true);
-    // The chunks' weight gradients are added to a recent sum, and every so often that to an earlier one.
-    const bool adds = p.dw.data && chunks.count() > 1;
-    const Index floats = p.filters() * p.dw.channel;
-    const Scratch own({adds, floats}), recent({adds, floats}),
-        earlier({adds && chunks.count() > kRegionsPerSum, floats});
-    const auto weights_at = [&](float* data) {
-      View view = p.dw;
-      view.data = data, view.dtype = Dtype::kFloat32;
-      return view;
-    };
-    for (Index i = 0; i < chunks.count(); ++i) {
-      const bool first = i % kRegionsPerSum == 0, last = i + 1 == chunks.count();
-      const bool closes = last || (i + 1) % kRegionsPerSum == 0;
-      Chunk(p, true, chunks.samples(i), chunks.slices(i)).run(*flat_, adds ? weights_at(first ? recent : own) : p.dw);
-      if (!adds || (first && !last)) continue;
-      std::vector<const float*> terms{recent};
-      if (!first) terms.push_back(own);
-      if (closes && i >= kRegionsPerSum) terms.push_back(earlier);
-      add_up(last ? p.dw : weights_at(closes ? earlier : recent), 0, terms, floats);
-    }
+    sum_weight_gradients(p, chunks.count(), [&](Index i, const View& dw) {
+      Chunk(p, true, chunks.samples(i), chunks.slices(i)).run(*flat_, dw);
+    });
   }
 
  private:
