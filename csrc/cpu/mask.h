@@ -54,7 +54,7 @@ void mask(const MaskCall& call, const Source* source, Target* target) {
         const float cutoff = cutoffs[ring[tap]], factor = factors[ring[tap]];
         mask_run(from, to, channels, [=](Index i, Vec weights) {
           const Index count = std::min<Index>(kLanes, channels - i);
-          const Vec own = varies ? read_first(levels + filter * channels + i, count) : level - Vec{};
+          const Vec own = varies ? read_first(levels + filter * channels + i, count) : splat(level);
           return keep(own >= cutoff, weights * factor);
         });
       }

@@ -14,8 +14,8 @@ namespace {
 
 constexpr const char* kPlanCapsule = "sdc_fast.cpu.plan";
 
-// Reads the fields of a record that holds only integers. Each argument is one of them, or a tuple of them. The strides
-// of a 1-D or 2-D operand, which are the tuples of three or four, get zeros for the axes that it lacks.
+// Reads the fields of a record that holds only integers. Each argument is one of them, or a tuple with the strides of an
+// `Operand`. Those of a 1-D or 2-D tensor get zeros for the axes that it lacks.
 template <class Record>
 bool parse(PyObject* const* arguments, Py_ssize_t count, Record& record) {
   constexpr Py_ssize_t kFields = sizeof(Record) / sizeof(sdc::Index), kStrides = 5;
@@ -31,7 +31,7 @@ bool parse(PyObject* const* arguments, Py_ssize_t count, Record& record) {
       continue;
     }
     for (Py_ssize_t j = 0, size = PyTuple_Size(arguments[i]); j < size; ++j) {
-      if (j == 2 && size < kStrides) found += kStrides - size;
+      if (j == 2) found += std::max<Py_ssize_t>(kStrides - size, 0);
       take(PyTuple_GetItem(arguments[i], j));
     }
   }
@@ -48,11 +48,11 @@ PyObject* out_of_memory() {
 
 void release(PyObject* capsule) { delete static_cast<sdc::BoundPlan*>(PyCapsule_GetPointer(capsule, kPlanCapsule)); }
 
-PyObject* plan(PyObject*, PyObject* arguments) {
-  const char* algorithm;
-  PyObject* fields;
+PyObject* plan(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   sdc::Layer layer;
-  if (!PyArg_ParseTuple(arguments, "sO", &algorithm, &fields) || !parse(&fields, 1, layer)) return nullptr;
+  if (!parse(arguments + 1, count - 1, layer)) return nullptr;
+  const char* algorithm = PyUnicode_AsUTF8AndSize(arguments[0], nullptr);
+  if (!algorithm) return nullptr;
   try {
     auto bound = std::make_unique<sdc::BoundPlan>(algorithm, layer);
     PyObject* capsule = PyCapsule_New(bound.get(), kPlanCapsule, release);
@@ -93,15 +93,15 @@ PyObject* mask(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return launch([&] { return sdc::mask(call), false; });
 }
 
-PyMethodDef runner(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t), const char* doc) {
+PyMethodDef method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t), const char* doc) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, doc};
 }
 
 PyMethodDef methods[] = {
-    {"plan", plan, METH_VARARGS, "plan(algorithm, fields of sdc::Layer)"},
-    runner("forward", run<sdc::ForwardCall>, "forward(plan, *fields of sdc::ForwardCall) -> overflowed"),
-    runner("backward", run<sdc::BackwardCall>, "backward(plan, *fields of sdc::BackwardCall) -> overflowed"),
-    runner("mask", mask, "mask(*fields of sdc::MaskCall)"),
+    method("plan", plan, "plan(algorithm, *fields of sdc::Layer)"),
+    method("forward", run<sdc::ForwardCall>, "forward(plan, *fields of sdc::ForwardCall) -> overflowed"),
+    method("backward", run<sdc::BackwardCall>, "backward(plan, *fields of sdc::BackwardCall) -> overflowed"),
+    method("mask", mask, "mask(*fields of sdc::MaskCall)"),
     {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sdc_fast CPU kernels", nullptr, 0, methods, {}, {}, {}, {}};

@@ -21,7 +21,6 @@ LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 
 # Waking the threads costs about as much as this many multiplications.
 _WORK_FOR_THREADS = 150_000
-_NO_BIAS = (0, 0)
 _NO_AXIS = (1, 1, 1, 1, 0, 1)
 
 
@@ -90,7 +89,8 @@ def _bind_forward(problem: Problem, variant: str, mend: Callable[..., None] | No
             x.stride(),
             w.data_ptr(),
             w_strides,
-            _NO_BIAS if bias is None else (bias.data_ptr(), *bias.stride()),
+            0 if bias is None else bias.data_ptr(),
+            0 if bias is None else bias.stride()[0],
             y.data_ptr(),
         )
         if overflowed and mend:
@@ -140,7 +140,7 @@ def _plan(problem: Problem, algorithm: str) -> object:
     deep, down, across = [_NO_AXIS] * (3 - p.rank) + axes
     kinds = (DTYPES.index(p.dtype), PERS.index(p.per), p.whole, p.channels_last)
     sizes = (p.batch, p.groups, p.group_channels, p.group_filters)
-    return extension().plan(algorithm, (*kinds, *sizes, *down, *across, *deep))
+    return extension().plan(algorithm, *kinds, *sizes, *down, *across, *deep)
 
 
 def _usual_strides(problem: Problem) -> list[tuple[int, ...]]:

@@ -45,7 +45,7 @@ def _fields(argument):
     """Read an argument as csrc/cpu/module.h does: strides are filled up to those of a volume."""
     if not isinstance(argument, tuple):
         return (argument,)
-    return argument if len(argument) < 3 else (*argument[:2], *[0] * (5 - len(argument)), *argument[2:])
+    return (*argument[:2], *[0] * (5 - len(argument)), *argument[2:])
 
 
 class _Program:
@@ -60,7 +60,7 @@ class _Program:
         self.extents[address] = (last + 1) * tensor.element_size()
         return address
 
-    def plan(self, algorithm, layer):
+    def plan(self, algorithm, *layer):
         return algorithm, layer
 
     def forward(self, plan, *arguments):
