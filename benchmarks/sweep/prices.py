@@ -32,8 +32,8 @@ class Sample(NamedTuple):
 
 
 def sample_of(shape: Shape, seconds: dict[str, list[float]]) -> Sample:
-    counts = rule.counts(shape.problem())
-    kind = list(counts)[-1]
+    kind, masked = rule.masked_counts(shape.problem())
+    counts = rule.our_counts(shape.problem()) | {kind: masked}
     times = {kind if name == "masked" else name: [1e9 * t for t in passes] for name, passes in seconds.items()}
     return Sample(shape, kind, {name: work for name, work in counts.items() if name in times}, times)
 

@@ -31,7 +31,7 @@ class Shortcut(NamedTuple):
 def _conditions(layer: Any, state: State, input: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
     """Return all that decides a plan but the kind of each tensor. The rate itself does not."""
     return (
-        state.would_draw(layer.training) if state.blocks else state.draws and layer.training,
+        state.would_draw(layer.training),
         state.accelerated,
         state.per,
         state.backend,

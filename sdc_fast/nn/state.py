@@ -116,7 +116,7 @@ class State:
         """Return the table for the draw of the call that is being made, or None if it draws nothing."""
         if not self.draws:
             return None
-        draws = self.would_draw(training) if self.blocks else training
+        draws = self.would_draw(training)
         if not torch.compiler.is_compiling():
             return self._eager_rings(draws, weight)
         if self.token is not None and not is_exporting() and recompute.involved:

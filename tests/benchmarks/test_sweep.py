@@ -59,7 +59,7 @@ def test_the_shapes_reach_every_kind_of_layer_and_call():
 
 def made_up_times(shape):
     """Every kind of work costs a nanosecond, and twice that on `masked`."""
-    *ours, (_, masked) = rule.counts(shape.problem()).items()
+    ours, (_, masked) = rule.our_counts(shape.problem()).items(), rule.masked_counts(shape.problem())
     return {name: [1e-9 * sum(work.values())] * 3 for name, work in ours} | {
         "masked": [2e-9 * sum(masked.values())] * 3
     }
@@ -83,7 +83,7 @@ def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path
     table = json.loads((tmp_path / "prices.json").read_text())
     assert table.keys() == rule.Table.__annotations__.keys()
     for shape in shapes.shapes(0, 30):
-        work = rule.counts(shape.problem())["direct"]
+        work = rule.our_counts(shape.problem())["direct"]
         assert work.keys() <= table["prices"]["direct"].keys()
         assert math.isclose(rule.estimate(table["prices"]["direct"], work)[0], sum(work.values()), rel_tol=0.1)
 

@@ -7,7 +7,7 @@ import torch
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends import aten, masked
 from sdc_fast.backends.base import Pass, ceil_div
-from sdc_fast.backends.cpu.work import LARGEST_CACHE_BYTES, Work, is_ragged
+from sdc_fast.backends.cpu.work import LARGEST_CACHE_BYTES, Work, is_ragged, measure
 
 
 def has_narrow_products(problem: Problem) -> bool:
@@ -35,8 +35,8 @@ def kind(problem: Problem) -> str:
     return f"masked {layer} {layout}{' 16-bit' * (has_narrow_products(p) and (p.rank < 3 or p.groups == 1))}"
 
 
-def counts(problem: Problem, work: Work, lanes: int) -> dict[str, float]:
-    p, w = problem, work
+def counts(problem: Problem, lanes: int) -> dict[str, float]:
+    p, w = problem, measure(problem, lanes)
     # Depthwise layers have groups in the lanes.
     share = ceil_div(p.groups, lanes) / p.groups if w.channels == 1 else 1
     elements = w.inputs * w.channels + w.outputs * w.filters

@@ -17,9 +17,9 @@ import torch
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends import aten
 from sdc_fast.backends.base import Needs, Pass
-from sdc_fast.backends.cpu import dense, depthwise, onednn, volumes
+from sdc_fast.backends.cpu import onednn, volumes
 from sdc_fast.backends.cpu.launch import LANES, instruction_set
-from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, is_ragged, measure, widths
+from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, is_ragged, widths
 from sdc_fast.backends.ranks import planar
 
 # For each pass.
@@ -47,13 +47,19 @@ def table() -> Table:
     return json.loads(table_path().read_bytes())
 
 
-def counts(problem: Problem) -> Counts:
-    """Count the work of each algorithm that can take the problem, and last that of its kind of `masked`."""
-    lanes = LANES[instruction_set()]
-    p = planar(problem) if problem.rank == 1 else problem
-    work = measure(p, lanes)
-    ours = volumes.counts(p, lanes) if p.rank == 3 else dense.counts(p, work) | depthwise.counts(p, lanes)
-    return ours | {onednn.kind(p): onednn.counts(p, work, lanes)}
+def our_counts(problem: Problem) -> Counts:
+    """Count the work of each algorithm that can take the problem."""
+    return volumes.counts(_with_rows(problem), LANES[instruction_set()])
+
+
+def masked_counts(problem: Problem) -> tuple[str, dict[str, float]]:
+    """Return the problem's kind of `masked`, and count its work."""
+    p = _with_rows(problem)
+    return onednn.kind(p), onednn.counts(p, LANES[instruction_set()])
+
+
+def _with_rows(problem: Problem) -> Problem:
+    return planar(problem) if problem.rank == 1 else problem
 
 
 def estimate(prices: dict[str, list[float]], work: dict[str, float]) -> Times:
@@ -70,8 +76,7 @@ def ranking(times: dict[str, Times], which: Pass) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def our_times(problem: Problem) -> dict[str, Times]:
-    *ours, _ = counts(problem).items()
-    return {name: estimate(table()["prices"][name], work) for name, work in ours}
+    return {name: estimate(table()["prices"][name], work) for name, work in our_counts(problem).items()}
 
 
 def variants(problem: Problem, which: Pass) -> tuple[str, ...]:
@@ -82,7 +87,7 @@ def compare(problem: Problem, needs: Needs) -> tuple[float, float]:
     """Estimate the nanoseconds of a forward pass and these gradients: ours, and those of `masked`."""
     passes = [which for which, needed in zip(Pass, (True, *needs), strict=False) if needed]
     ours = sum(our_times(problem)[variants(problem, which)[0]][which] for which in passes)
-    kind, work = counts(problem).popitem()
+    kind, work = masked_counts(problem)
     gain = _UNMEASURED_GAIN if _outruns_prices(problem, kind) else 1
     if kind not in table()["prices"]:
         kind = onednn.kind(problem._replace(dtype=torch.float32))

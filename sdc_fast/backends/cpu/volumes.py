@@ -18,7 +18,7 @@ _AXES = ("in_size", "out_size", "kernel_size", "stride", "padding", "dilation")
 
 
 def counts(problem: Problem, lanes: int) -> Counts:
-    """Count the work of each algorithm that can take a 3-D problem, on vectors of ``lanes`` numbers."""
+    """Count the work of each algorithm that can take a 2-D or 3-D problem, on vectors of ``lanes`` numbers."""
     p = fold(problem)
     if p.rank == 2:
         return _flat(p, lanes)
