@@ -26,15 +26,17 @@ struct Plane {
     // Rings go from the centre outwards, so the live taps of any radius come first.
     const Index width = l.across.kernel;
     std::iota(taps.begin(), taps.end(), 0);
-    const auto ring = [&](Index tap) { return l.ring(tap / width, tap % width); };
-    std::stable_sort(taps.begin(), taps.end(), [&](Index a, Index b) { return ring(a) < ring(b); });
+    const auto ring_of = [&](Index tap) { return l.ring(tap / width, tap % width); };
+    std::stable_sort(taps.begin(), taps.end(), [&](Index a, Index b) { return ring_of(a) < ring_of(b); });
     for (const Index tap : taps) {
       const Index place = backward ? l.taps() - 1 - tap : tap;
       offsets.push_back(place / width * l.down.dilation * pitch + place % width * l.across.dilation);
-      rings.push_back(ring(tap));
+      rings.push_back(ring_of(tap));
     }
   }
 
+  Index tap(Index i) const { return taps[i]; }
+  Index ring(Index i) const { return rings[i]; }
   Index tiles() const { return row_parts * col_parts; }
   // A tile's part of a map of this size.
   Rect tile(Index i, Index height, Index width) const {
@@ -51,25 +53,12 @@ struct Plane {
 
 // One task: some channels over some tiles, which are counted so that those of one shape follow each other.
 template <class T>
-class PlaneTask {
+class PlaneTask : ChannelTask {
  public:
   PlaneTask(const Problem& problem, const Plane& geometry, Span channels)
-      : p(problem),
+      : ChannelTask(problem, geometry, channels, static_cast<const T*>(problem.w.data)),
         g(geometry),
-        channels_(channels),
-        source_(g.backward ? p.y : p.x),
-        result_(g.backward ? p.dx : p.y),
-        taps_(p.taps()),
-        weights_({channels.size(), taps_}),
-        sums_({p.dw.data != nullptr, channels.size(), taps_ + 1, kLanes}),
-        staged_({ceil_div(g.rows, g.row_parts) + p.down.halo(), g.pitch}) {
-    for (Index c = 0; result_.data && c < channels.size(); ++c) {
-      const T* kernel = static_cast<const T*>(p.w.data) + (channels.begin + c) * p.w.channel;
-      for (Index i = 0; i < taps_; ++i) weights_[c * taps_ + i] = read<1>(kernel + g.taps[i] * p.w.pixel)[0];
-      for (Index i = 0; p.scale && i < taps_; ++i) weights_[c * taps_ + i] *= p.scale[g.rings[i]];
-    }
-    if (p.dw.data) std::fill_n(+sums_, channels.size() * (taps_ + 1) * kLanes, 0.0f);
-  }
+        staged_({ceil_div(g.rows, g.row_parts) + p.down.halo(), g.pitch}) {}
 
   // The gradients of each channel's taps, and then of its bias, are added to `totals`.
   void run(Span tiles, double* totals) {
@@ -96,7 +85,7 @@ class PlaneTask {
       }
       terms += slots_.size();
       if (p.dw.data && (terms >= kTermsPerSum || i + 1 == tiles.end)) {
-        move_sums(sums_, totals, channels_.size(), taps_, [&](Index sum) { return g.taps[sum]; });
+        move_sums(g, totals);
         terms = 0;
       }
     }
@@ -198,12 +187,8 @@ class PlaneTask {
     store(sum, load(sum) + total);
   }
 
-  const Problem& p;
   const Plane& g;
-  const Span channels_;
-  const View &source_, &result_;
-  const Index taps_;
-  const Scratch weights_, sums_, staged_;
+  const Scratch staged_;
   std::vector<Slot> slots_;
   Rect padded_{}, biased_{};  // What the tile reads, and its share of the output gradient for the bias.
 };

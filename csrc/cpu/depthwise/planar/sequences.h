@@ -17,17 +17,21 @@ struct Sequence {
   static bool takes(const Layer& l) { return l.down.in == 1 && l.down.padding == 0; }
 
   Sequence(const Layer& l, bool mirrored)
-      : backward(mirrored),
+      : axis(l.across),
+        backward(mirrored),
         length(backward ? l.across.in : l.across.out),
         left(backward ? l.across.halo() - l.across.padding : l.across.padding),
         tile(round_up(std::min(length, std::max(kTileFloats, 4 * l.across.halo())), kFewest * kLanes)),
         apart(kLanes / kSplit % l.across.dilation ? l.across.kernel : kLanes / kSplit / l.across.dilation) {}
 
+  Index tap(Index i) const { return backward ? axis.kernel - 1 - i : i; }
+  Index ring(Index i) const { return axis.ring(i); }
   Index tiles() const { return ceil_div(length, tile); }
 
   static constexpr Index kTileFloats = 1024;
   static constexpr Index kSumFloats = 16 << 10;  // Of a task. Many channels make long runs of memory.
 
+  Axis axis;
   bool backward;
   Index length;  // Of the results.
   Index left;    // The padding of the sources.
@@ -140,28 +144,13 @@ SDC_INLINE void correlate(const Stretch<T>& s) {
 
 // One task: some channels over some tiles.
 template <class T>
-class SequenceTask {
+class SequenceTask : ChannelTask {
  public:
   SequenceTask(const Problem& problem, const Sequence& geometry, Span channels)
-      : p(problem),
+      : ChannelTask(problem, geometry, channels, static_cast<const T*>(problem.w.data)),
         g(geometry),
-        channels_(channels),
-        source_(g.backward ? p.y : p.x),
-        result_(g.backward ? p.dx : p.y),
-        taps_(p.taps()),
         pitch_(round_up(spare() + g.tile + p.across.halo() + kLanes / 2, kLanes)),
-        weights_({channels.size(), taps_}),
-        sums_({p.dw.data != nullptr, channels.size(), taps_ + 1, kLanes}),
-        staged_({2, pitch_}) {
-    for (Index c = 0; result_.data && c < channels.size(); ++c) {
-      const T* kernel = static_cast<const T*>(p.w.data) + (channels.begin + c) * p.w.channel;
-      for (Index i = 0; i < taps_; ++i) {
-        const float weight = read<1>(kernel + tap_at(i) * p.w.pixel)[0];
-        weights_[c * taps_ + i] = p.scale ? weight * p.scale[p.across.ring(i)] : weight;
-      }
-    }
-    if (p.dw.data) std::fill_n(+sums_, channels.size() * (taps_ + 1) * kLanes, 0.0f);
-  }
+        staged_({2, pitch_}) {}
 
   // The gradients of each channel's taps, and then of its bias, are added to `totals`.
   void run(Span tiles, double* totals) {
@@ -172,7 +161,7 @@ class SequenceTask {
       }
       result_.data ? run_tile<true, true>(tile) : run_tile<false, true>(tile);
       if ((terms += g.tile / kLanes) >= kTermsPerSum || tile + 1 == tiles.end) {
-        move_sums(sums_, totals, channels_.size(), taps_, [&](Index i) { return tap_at(i); });
+        move_sums(g, totals);
         terms = 0;
       }
     }
@@ -188,8 +177,6 @@ class SequenceTask {
 
     T* operator[](Index c) const { return c < count ? now + c * stride : next + (c - count) * stride; }
   };
-
-  Index tap_at(Index i) const { return g.backward ? taps_ - 1 - i : i; }
 
   // Whole vectors of the sequence are staged, so that only its last one is partial. This many are not needed.
   Index spare() const { return -g.left & (kLanes - 1); }
@@ -238,12 +225,9 @@ class SequenceTask {
     }
   }
 
-  const Problem& p;
   const Sequence& g;
-  const Span channels_;
-  const View &source_, &result_;
-  const Index taps_, pitch_;
-  const Scratch weights_, sums_, staged_;
+  const Index pitch_;
+  const Scratch staged_;
 };
 
 }  // namespace sdc::planar

@@ -41,17 +41,47 @@ inline float sum_of_lanes(Vec value) {
   return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
-// Adds a task's sums to its totals, and zeroes them. A channel has sum i for tap `tap_at(i)`, and then one for its
-// bias.
-template <class F>
-void move_sums(float* sums, double* totals, Index channels, Index taps, F tap_at) {
-  for (Index c = 0; c < channels; ++c, totals += taps + 1) {
-    for (Index i = 0; i <= taps; ++i, sums += kLanes) {
-      totals[i < taps ? tap_at(i) : taps] += sum_of_lanes(load(sums));
-      store(sums, Vec{});
+// The weights of a task's channels, and the running sums of their gradients. Both have the taps in the order in which
+// the geometry takes them, `g.tap(i)`, and each channel has one more sum for its bias.
+class ChannelTask {
+ protected:
+  template <class T, class Geometry>
+  ChannelTask(const Problem& problem, const Geometry& g, Span channels, const T* weights)
+      : p(problem),
+        channels_(channels),
+        source_(g.backward ? p.y : p.x),
+        result_(g.backward ? p.dx : p.y),
+        taps_(p.taps()),
+        weights_({channels.size(), taps_}),
+        sums_({p.dw.data != nullptr, channels.size(), taps_ + 1, kLanes}) {
+    for (Index c = 0; result_.data && c < channels.size(); ++c) {
+      const T* kernel = weights + (channels.begin + c) * p.w.channel;
+      for (Index i = 0; i < taps_; ++i) {
+        const float weight = read<1>(kernel + g.tap(i) * p.w.pixel)[0];
+        weights_[c * taps_ + i] = p.scale ? weight * p.scale[g.ring(i)] : weight;
+      }
+    }
+    if (p.dw.data) std::fill_n(+sums_, channels.size() * (taps_ + 1) * kLanes, 0.0f);
+  }
+
+  // Adds the sums to the totals, which have the taps in the kernel's own order, and zeroes them.
+  template <class Geometry>
+  void move_sums(const Geometry& g, double* totals) const {
+    float* sums = sums_;
+    for (Index c = 0; c < channels_.size(); ++c, totals += taps_ + 1) {
+      for (Index i = 0; i <= taps_; ++i, sums += kLanes) {
+        totals[i < taps_ ? g.tap(i) : taps_] += sum_of_lanes(load(sums));
+        store(sums, Vec{});
+      }
     }
   }
-}
+
+  const Problem& p;
+  const Span channels_;
+  const View &source_, &result_;
+  const Index taps_;
+  const Scratch weights_, sums_;
+};
 
 template <class T>
 void store_gradients(const Problem& p, const Taps& rings, Span channels, const double* totals, Index parts) {
