@@ -24,10 +24,17 @@ struct Span {
   }
 };
 
-// Part `i` of `total` things cut evenly into `parts`.
+// Part `i` of `total` things cut evenly into `parts`. None is larger than the first. The larger parts are spread out,
+// so that any two stretches of as many parts are nearly equal.
 inline Span share(Index total, Index parts, Index i) {
-  const Index size = total / parts, rest = total % parts;
-  return {i * size + std::min(i, rest), (i + 1) * size + std::min(i + 1, rest)};
+  return parts == total ? Span{i, i + 1} : Span{ceil_div(i * total, parts), ceil_div((i + 1) * total, parts)};
+}
+
+// Task `i` in an order that takes one from each of `threads` equal ranges in turn. Threads that keep pace then stay in
+// a range each, far from one another's cache lines and where torch's operators leave them.
+inline Index dealt(Index i, Index count, Index threads) {
+  const Index thread = i % threads;
+  return thread * (count / threads) + std::min(thread, count % threads) + i / threads;
 }
 
 // The j in [0, count) for which first + j * step lies in `bounds`. The step is positive.
@@ -80,13 +87,9 @@ class Grid {
 
   // The first region is the largest in every dimension.
   Region operator[](Index i) const {
-    // The larger parts are spread out, so that any two stretches of as many regions are nearly equal.
-    const auto part = [](Index total, Index parts, Index j) {
-      return parts == total ? Span{j, j + 1} : Span{ceil_div(j * total, parts), ceil_div((j + 1) * total, parts)};
-    };
     const Index band = i / col_parts_;
-    return {part(batch_, batch_parts_, band / row_parts_),
-            {part(rows_, row_parts_, band % row_parts_), part(cols_, col_parts_, i % col_parts_)}};
+    return {share(batch_, batch_parts_, band / row_parts_),
+            {share(rows_, row_parts_, band % row_parts_), share(cols_, col_parts_, i % col_parts_)}};
   }
 
  private:

@@ -65,7 +65,7 @@ void for_each_task(const Dense& d, const Division& s, Index panel_floats, Pack p
   // Each thread has a stretch of the regions, since neighbouring groups and sheets share cache lines.
   const auto task_at = [&](Index i) {
     if (i >= count) return PanelTask{};
-    const Index place = share(count, threads, i % threads).begin + i / threads, first = place % s.parts * part_panels;
+    const Index place = dealt(i, count, threads), first = place % s.parts * part_panels;
     return PanelTask{
         place / s.parts % groups, s.grid[place / s.parts / groups], {first, std::min(first + part_panels, d.panels())}};
   };

@@ -6,12 +6,6 @@
 
 namespace sdc {
 
-// Task `i` in an order that takes one from each of `threads` equal ranges in turn. Threads that keep pace then stay in
-// a range each, far from one another's cache lines and where torch's operators leave them.
-inline Index dealt(Index i, Index count, Index threads) {
-  return share(count, threads, i % threads).begin + i / threads;
-}
-
 // Some outputs, and the tensors as they are seen from there.
 struct Piece {
   Axis down;
@@ -51,6 +45,8 @@ class Schedule {
 
   // Whether the walking kernels take the whole layer, where it lies.
   bool walks() const { return walks_; }
+  // Whether no maps are staged.
+  bool all_in_place() const { return all_in_place_; }
 
   // A last block that is not full cannot be used in place. If all else can, it starts this many lanes early, and
   // repeats some of the block before. Otherwise it is a chunk of its own.
