@@ -2,8 +2,8 @@
 // lanes of a vector. Layout changes, sorting, padding and conversion all happen in this one copy.
 #pragma once
 
-#include "elements.h"
 #include "geometry.h"
+#include "pairs.h"
 
 namespace sdc {
 
@@ -105,7 +105,8 @@ constexpr Index kPixelsAhead = 16;  // Enough lines in flight to cover the laten
 constexpr Index kFloatsAhead = 64;  // The same for each plane of a block.
 constexpr Index kShortRow = 64;     // Longer rows lose little to a last, overlapping square.
 
-enum class Mode { kLoad, kStore, kAdd };
+// `kLoadPairs` leaves bfloat16 as it is, so that a block fills half a vector.
+enum class Mode { kLoad, kLoadPairs, kStore, kAdd };
 
 // How to reorder the channels of a pixel, one block of the destination at a time. Sorting by radius keeps the order
 // of equals, so each block draws on few blocks of the source, and takes one shuffle for each.
@@ -145,6 +146,12 @@ struct Copy {
   Channels channels;
   Index rows, cols, channel, row, pixel, buffer_row, buffer_pixel, block;
 
+  static constexpr bool kLoads = mode == Mode::kLoad || mode == Mode::kLoadPairs;
+
+  static SDC_INLINE void fill(float* lanes, Vec value) {
+    mode == Mode::kLoadPairs ? store(lanes, pair_neighbours(value)) : store(lanes, value);
+  }
+
   template <int N>
   static SDC_INLINE Simd<float, N> take(const float* lanes) {
     return rounded<T, N>(load<Simd<float, N>>(lanes));
@@ -164,9 +171,11 @@ struct Copy {
   // Up to a block of one pixel, element by element.
   template <class Offset>
   static SDC_INLINE void move_lanes(T* elements, float* lanes, Index count, Offset offset) {
-    if constexpr (mode == Mode::kLoad) store(lanes, Vec{});
+    if constexpr (kLoads) fill(lanes, Vec{});
     for (Index lane = 0; lane < count; ++lane) {
-      if constexpr (mode == Mode::kLoad) {
+      if constexpr (mode == Mode::kLoadPairs) {
+        store(reinterpret_cast<T*>(lanes) + lane, elements[offset(lane)]);
+      } else if constexpr (kLoads) {
         lanes[lane] = read<1>(elements + offset(lane))[0];
       } else {
         put<1>(elements + offset(lane), take<1>(lanes + lane));
@@ -190,15 +199,15 @@ struct Copy {
       // The hardware does not follow a few lines out of each pixel.
       for (Index i = 0; i < strided; i += kLineFloats) __builtin_prefetch(elements + kPixelsAhead * c.pixel + i);
       for (Index b = 0; b < whole; ++b, elements += kLanes, lanes += c.block) {
-        if constexpr (mode == Mode::kLoad) {
-          store(lanes, read<kLanes>(elements));
+        if constexpr (kLoads) {
+          fill(lanes, read<kLanes>(elements));
         } else {
           put<kLanes>(elements, take<kLanes>(lanes));
         }
       }
       if (rest == 0) return;
-      if constexpr (mode == Mode::kLoad) {
-        store(lanes, read_first(elements, rest));
+      if constexpr (kLoads) {
+        fill(lanes, read_first(elements, rest));
       } else {
         put_first(elements, take<kLanes>(lanes), rest);
       }
@@ -212,11 +221,11 @@ struct Copy {
     const Copy c = *this;
     const auto [lowest, highest] = std::minmax_element(c.channels.order, c.channels.order + c.channels.count);
     const Index span = *highest + 1 - *lowest;
-    if (mode != Mode::kLoad && span != c.channels.count) return false;
+    if (!kLoads && span != c.channels.count) return false;
     std::vector<int> sources(c.channels.count);
     for (int lane = 0; lane < c.channels.count; ++lane) {
       const int place = c.channels.order[lane] - *lowest;
-      mode == Mode::kLoad ? sources[lane] = place : sources[place] = lane;
+      kLoads ? sources[lane] = place : sources[place] = lane;
     }
     const Reordering plan(sources);
     for (Index y = 0; y < c.rows; ++y) {
@@ -232,17 +241,17 @@ struct Copy {
           Vec v[kPixels] = {};
           for (const auto* end = plan.pieces.data() + plan.ends[b]; piece < end; ++piece) {
             const IntVec picks = load<IntVec>(piece->picks);
-            const Index at = piece->source * (mode == Mode::kLoad ? kLanes : c.block);
+            const Index at = piece->source * (kLoads ? kLanes : c.block);
             SDC_UNROLL for (int i = 0; i < kPixels; ++i) {
-              const Vec from = mode != Mode::kLoad   ? load(lanes[i] + at)
+              const Vec from = !kLoads               ? load(lanes[i] + at)
                                : at + kLanes <= span ? read<kLanes>(elements[i] + at)
                                                      : read_first(elements[i] + at, span - at);
               v[i] = picks < 0 ? v[i] : permute(from, picks);
             }
           }
           SDC_UNROLL for (int i = 0; i < kPixels; ++i) {
-            if constexpr (mode == Mode::kLoad) {
-              store(lanes[i] + b * c.block, v[i]);
+            if constexpr (kLoads) {
+              fill(lanes[i] + b * c.block, v[i]);
             } else if (x + i < c.cols) {
               put_first(elements[i] + b * kLanes, rounded<T, kLanes>(v[i]), span - b * kLanes);
             }
@@ -258,7 +267,7 @@ struct Copy {
     const Copy c = *this;
     c.for_each_pixel([&](T* elements, float* lanes) SDC_LAMBDA {
       const Vec value = splat(read<1>(elements)[0]);
-      for (Index b = 0; b < c.channels.blocks(); ++b) store(lanes + b * c.block, value);
+      for (Index b = 0; b < c.channels.blocks(); ++b) fill(lanes + b * c.block, value);
     });
   }
 
@@ -291,13 +300,13 @@ struct Copy {
   template <class Plane, class Pixel>
   static SDC_INLINE void move_square(Plane plane, Pixel pixel, Index done, Index count, bool prefetch) {
     Vec v[kLanes];
-    if constexpr (mode == Mode::kLoad) {
+    if constexpr (kLoads) {
       SDC_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = read<kLanes>(plane(i));
       if (prefetch) {
         SDC_UNROLL for (int i = 0; i < kLanes; ++i) __builtin_prefetch(plane(i) + kFloatsAhead);
       }
       transpose_square(v);
-      SDC_UNROLL for (int i = 0; i < kLanes; ++i) store(pixel(i), v[i]);
+      SDC_UNROLL for (int i = 0; i < kLanes; ++i) fill(pixel(i), v[i]);
     } else {
       SDC_UNROLL for (int i = 0; i < kLanes; ++i) v[i] =
           mode == Mode::kAdd && i < done ? Vec{} : take<kLanes>(pixel(i));
@@ -357,12 +366,12 @@ struct Copy {
         const Index x = std::min(next, c.cols - 4), at = y * c.row + x;
         float* lanes = c.buffer + b * c.block + y * c.buffer_row + x * c.buffer_pixel;
         Vec v[4];
-        if constexpr (mode == Mode::kLoad) {
+        if constexpr (kLoads) {
           SDC_UNROLL for (int i = 0; i < 4; ++i) {
             v[i] = join_quads([&](int quad) SDC_LAMBDA { return read<4>(planes[4 * quad + i] + at); });
           }
           transpose_quads(v);
-          SDC_UNROLL for (int i = 0; i < 4; ++i) store(lanes + i * c.buffer_pixel, v[i]);
+          SDC_UNROLL for (int i = 0; i < 4; ++i) fill(lanes + i * c.buffer_pixel, v[i]);
         } else {
           SDC_UNROLL for (int i = 0; i < 4; ++i) {
             v[i] = mode == Mode::kAdd && x + i < next ? Vec{} : take<kLanes>(lanes + i * c.buffer_pixel);
@@ -402,7 +411,7 @@ struct Copy {
       if (rest) transpose_block<false>(whole);
     } else if (channel == 1 && channels.consecutive()) {
       vectors();
-    } else if (channel == 0 && mode == Mode::kLoad) {
+    } else if (channel == 0 && kLoads) {
       broadcast();
     } else if (kLanes == 4 || channel != 1 || channels.step != 1 || rows * cols < 4 || !reorder()) {
       scalars();
@@ -427,20 +436,20 @@ void copy(const View& view, Index image, Channels channels, const Maps& maps) {
   };
   if constexpr (mode == Mode::kAdd) {
     run(float{});  // Narrower sums would round twice.
+  } else if constexpr (mode == Mode::kLoadPairs) {
+    run(Bfloat16{});
   } else {
     with_element(view.dtype, run);
   }
 }
 
-}  // namespace copying
-
-// Fills the maps from one image of the tensor, with zeros where they reach beyond it.
-inline void load_maps(const View& view, Index image, Channels channels, const Maps& maps) {
+template <Mode mode>
+void load_padded(const View& view, Index image, Channels channels, const Maps& maps) {
   const auto zero = [&, blocks = channels.blocks(), pixel = maps.pixel, block = maps.block](Index y, Span cols) {
     if (cols.empty()) return;
     float* to = maps.at(y, cols.begin);
     for (Index x = 0; x < cols.size(); ++x) {
-      for (Index b = 0; b < blocks; ++b) store(to + x * pixel + b * block, Vec{});
+      for (Index b = 0; b < blocks; ++b) Copy<Bfloat16, mode>::fill(to + x * pixel + b * block, Vec{});
     }
   };
   const auto [rows, cols] = maps.rect;
@@ -454,7 +463,20 @@ inline void load_maps(const View& view, Index image, Channels channels, const Ma
       }
     }
   }
-  copying::copy<copying::Mode::kLoad>(view, image, channels, maps);
+  copy<mode>(view, image, channels, maps);
+}
+
+}  // namespace copying
+
+// Fills the maps from one image of the tensor, with zeros where they reach beyond it.
+inline void load_maps(const View& view, Index image, Channels channels, const Maps& maps) {
+  copying::load_padded<copying::Mode::kLoad>(view, image, channels, maps);
+}
+
+// The same for a bfloat16 tensor, with a pair of channels in each lane. An odd last one gets zero or itself beside it.
+inline void load_pairs(const View& view, Index image, Channels channels, const Maps& maps) {
+  const Maps halves{maps.data, maps.rect, maps.row, maps.pixel, maps.block / 2};
+  if constexpr (kHasPairs) copying::load_padded<copying::Mode::kLoadPairs>(view, image, channels, halves);
 }
 
 // Writes the part of the maps that lies within one image of the tensor.

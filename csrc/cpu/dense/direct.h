@@ -25,19 +25,19 @@ inline Dense plan(const Problem& p, bool transposed, Index parts) {
 
 // Cuts the results into regions that copy little more than they compute. `most` bounds their pixels; so does `budget`,
 // less what the halo adds, but not below `least`.
-inline Grid cut_regions(const Problem& p, const View& result, double budget, Index least, Index most) {
+inline Grid cut_regions(const Problem& p, Index batch, const View& result, double budget, Index least, Index most) {
   const auto copied = [](const Axis& axis, double length) {
     return std::min<double>(axis.kernel, 1 + axis.halo() / length);
   };
   const Index limit = std::clamp<double>(budget, least, std::max(least, most));
   const auto overhead = [&](Index least_rows) {
-    const Rect rect = Grid(p.batch, result.height, result.width, limit, least_rows)[0].rect;
+    const Rect rect = Grid(batch, result.height, result.width, limit, least_rows)[0].rect;
     return copied(p.down, rect.rows.size()) * copied(p.across, rect.cols.size());
   };
   const bool dilated = p.down.dilation * p.across.dilation > 1;
   const Index least_rows = dilated && overhead(1) < overhead(2 * p.down.halo()) ? 1 : 2 * p.down.halo();
   const Index pixels = dilated ? std::clamp<double>(2 * budget / overhead(least_rows), least, limit) : limit;
-  return Grid(p.batch, result.height, result.width, pixels, least_rows);
+  return Grid(batch, result.height, result.width, pixels, least_rows);
 }
 
 // The rings go in this many rounds: one for each if the radii differ between samples.
@@ -51,13 +51,20 @@ inline bool readable_in_place(const View& view, Channels channels) {
   return view.dtype == Dtype::kFloat32 && channels.consecutive() && (view.channel <= 1 || channels.count <= kFewPlanes);
 }
 
+// The same for pairs of bfloat16 channels, each of which must be one aligned word.
+inline bool pairs_in_place(const View& view, Channels channels) {
+  const Index counts = reinterpret_cast<Index>(view.data) / 2 | view.image | view.row | view.pixel;
+  return view.channel == 1 && channels.consecutive() && (counts | channels.first | channels.count) % 2 == 0;
+}
+
 // The forward pass, or the input gradient if `transposed`.
 class Pass {
  public:
   Pass(const Problem& p, bool transposed)
-      : division_(plan_tasks(p, transposed)),
-        d_(plan(p, transposed, division_.parts)),
-        packing_(d_),
+      : packing_(p, transposed),
+        p_(packing_.pairs ? unscaled(p) : p),
+        division_(plan_tasks(transposed)),
+        d_(plan(p_, transposed, division_.parts)),
         panel_floats_(checked_size({p.taps(), packing_.tap_stride})) {}
 
   void convolve() const {
@@ -78,6 +85,8 @@ class Pass {
     std::vector<PhasePlan> phases;
   };
 
+  static Problem unscaled(Problem p) { return p.scale = nullptr, p; }
+
   // At most how many patches an image has.
   static Index patches(const Problem& p, bool transposed) {
     const auto along = [&](const Axis& axis) {
@@ -91,8 +100,12 @@ class Pass {
   // The input gradient keeps a copy of the source for each round.
   static Index copies(const Problem& p, bool transposed) { return transposed ? rounds(p) : 1; }
 
-  static Division plan_tasks(const Problem& p, bool transposed) {
-    const Index pixel = spread(transposed ? p.group_filters : p.group_channels);
+  // The floats for each pixel of a copy of the source.
+  Index copy_lanes() const { return spread(packing_.steps * (packing_.dots ? kLanes : 1)); }
+
+  Division plan_tasks(bool transposed) const {
+    const Problem& p = p_;
+    const Index pixel = copy_lanes();
     const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
     const double density = transposed ? 1 / strides : strides;  // Source pixels for each result pixel.
     const Index least = std::clamp<Index>(kTileRows * patches(p, transposed), kLeastPixels, kManyPixels);
@@ -100,7 +113,7 @@ class Pass {
     const Index width = transposed ? p.group_channels : p.group_filters;
     const Index lanes = std::max<Index>(p.channels_last ? p.groups * width : std::min<Index>(width, kPanel), kLanes);
     const Index most = std::max(kResultFloats / lanes, kManyPixels);
-    const Grid grid = cut_regions(p, transposed ? p.dx : p.y, kSourceFloats / (pixel * density * copies(p, transposed)),
+    const Grid grid = cut_regions(p, p.batch, transposed ? p.dx : p.y, kSourceFloats / (pixel * density * copies(p, transposed)),
                                   least * (transposed ? std::min(strides, 4.0) : 1), most);
     return Division(p, transposed, grid, grid.count() > p.threads ? 0 : p.taps());
   }
@@ -108,8 +121,8 @@ class Pass {
   // Without a copy's padding, each patch is a product of its own, so most of them must be large.
   bool reads_in_place(const PanelTask& task) const {
     const Index count = patches(d_.p, d_.transposed);
-    if (packing_.dots() && !usable_in_place(d_.source, d_.sources(task.group))) return false;
-    return readable_in_place(d_.source, d_.sources(task.group)) && !(d_.transposed && d_.drops_filters()) &&
+    const auto suits = packing_.dots ? usable_in_place : packing_.pairs ? pairs_in_place : readable_in_place;
+    return suits(d_.source, d_.sources(task.group)) && !(d_.transposed && d_.drops_filters()) &&
            (count <= 9 || 2 * kTileRows * count <= d_.result.bounds().area() ||
             task.region.images.size() >= kTileRows / 2);
   }
@@ -134,13 +147,14 @@ class Pass {
     const auto stretches = [](const std::vector<Phase>& axis, Index size, Span limit) {
       return Stretches(axis.data(), axis.size(), {0, size}, limit);
     };
-    Layout source = reads ? Layout(d_.source)
+    Layout source = reads ? Layout(d_.source, packing_.pairs)
                           : Layout(stretches(phases.rows, d_.source.height, phases.sources.rows),
-                                   stretches(phases.cols, d_.source.width, phases.sources.cols), spread(d_.depth));
+                                   stretches(phases.cols, d_.source.width, phases.sources.cols), copy_lanes(),
+                                   packing_.pairs);
     plan = {images.size(), std::move(source), result, writes, {}};
     for (const Phase& down : phases.rows) {
       for (const Phase& across : phases.cols) {
-        plan->phases.emplace_back(d_, down, across, images.size(), plan->source, result);
+        plan->phases.emplace_back(d_, packing_, down, across, images.size(), plan->source, result);
       }
     }
   }
@@ -202,9 +216,10 @@ class Pass {
     }
   }
 
+  const Packing packing_;
+  const Problem p_;
   const Division division_;
   const Dense d_;
-  const Packing packing_;
   const Index panel_floats_;
 };
 

@@ -1,5 +1,5 @@
 // The weight gradient as a direct sum. For each tap, channels are the rows of the product, sorted filters its columns,
-// and pixels are summed over.
+// and pixels are summed over. Pairs of bfloat16 hold the same pixel of two samples, which then count as one image.
 #pragma once
 
 #include "direct.h"
@@ -8,6 +8,10 @@ namespace sdc::direct {
 
 constexpr Index kGradientPixels = 128;  // So many of both operands stay in the L1 cache.
 constexpr Index kGradientSide = 256;    // Repays copying both operands for each block of the weight gradient.
+
+inline bool pairs_samples(const Layer& l) {
+  return l.dtype == Dtype::kBfloat16 && multiplies_pairs() && l.batch > 1 && l.per != Per::kSample;
+}
 
 // Sums one block.
 class GradientTask {
@@ -19,7 +23,8 @@ class GradientTask {
         sums_(sums),
         channels_(d.channels(block.group).part(block.steps)),
         filters_(d.filters(block.group).part(block.slots() & Span{0, d.order(block.group).live(0)})),
-        joins_taps_(channels_.count < kTileRows && p_.taps() > 1) {
+        joins_taps_(channels_.count < kTileRows && p_.taps() > 1),
+        pairs_(pairs_samples(p_)) {
     std::fill_n(sums, block.panels.size() * p_.taps() * block.tap_stride(), 0.0f);
   }
 
@@ -29,7 +34,12 @@ class GradientTask {
     const Layout x = layout(down, across);
     const Index images = region.images.size(), panel_floats = spread(region.size() * kPanel);
     const Scratch copy({x.copied(), images, x.image}), dy({block_.panels.size(), panel_floats});
-    const Operands operands{down, across, images, x, x.load(p_.x, region.images, channels_, copy), dy, panel_floats};
+    const float* x_data = x.copied() ? +copy : x.load(p_.x, region.images, channels_, nullptr);
+    for (Index i = 0; x.copied() && i < images; ++i) {
+      load_image(region.images.begin + i, copy + i * x.image, x.image,
+                 [&](Index sample, float* to) { x.load(p_.x, {sample, sample + 1}, channels_, to); });
+    }
+    const Operands operands{down, across, images, x, x_data, dy, panel_floats};
     const auto for_each_panel = [&](auto f) {
       for (Index i = 0; i < images; ++i) {
         for (Index lane = 0; lane < filters_.count; lane += kPanel) {
@@ -39,8 +49,11 @@ class GradientTask {
         }
       }
     };
-    for_each_panel(
-        [&](Index image, Span lanes, const Maps& maps) { load_maps(p_.y, image, filters_.part(lanes), maps); });
+    for_each_panel([&](Index image, Span lanes, const Maps& maps) {
+      load_image(image, maps.data, region.rect.area() * kPanel, [&](Index sample, float* to) {
+        load_maps(p_.y, sample, filters_.part(lanes), Maps::by_pixel(to, region.rect, kPanel));
+      });
+    });
     for (Index round = 0; round < rounds(p_); ++round) {
       if (p_.per == Per::kSample) {
         for_each_panel([&, first = block_.slots().begin](Index image, Span lanes, const Maps& maps) {
@@ -61,6 +74,23 @@ class GradientTask {
     const float *x_data, *dy;
     Index panel_floats;
   };
+
+  // Fills so many floats of an image through `load_sample(sample, to)`. An odd last sample is paired with zeros.
+  template <class Load>
+  void load_image(Index image, float* to, Index floats, Load load_sample) const {
+    load_sample(image << pairs_, to);
+    if (!pairs_) return;
+    const bool alone = 2 * image + 1 == p_.batch;
+    const Scratch buffer({floats});
+    const float* second = buffer;
+    if (!alone) load_sample(2 * image + 1, buffer);
+    for (Index i = 0; i < floats; i += kLanes) store(to + i, pair_lanes(load(to + i), alone ? Vec{} : load(second + i)));
+  }
+
+  void add_product(const Product& product, Index rows, Index columns) const {
+    if (columns == 0) return;
+    with_pairs(pairs_, [&](auto pairs) { multiply<Form::kTransposed, pairs()>(product, rows, columns); });
+  }
 
   // Only joined taps read padding.
   Layout layout(const Phase& down, const Phase& across) const {
@@ -116,7 +146,7 @@ class GradientTask {
       list_runs(o, pixels, corner);
       for (Index i = 0; i < block_.panels.size(); ++i) {
         const Index columns = d_.live_columns(block_.group, block_.panels.begin + i, d_.taps.ring(tap));
-        if (columns) multiply<Form::kTransposed>(product(o, i, tap), channels_.count, columns);
+        add_product(product(o, i, tap), channels_.count, columns);
       }
     });
   }
@@ -136,7 +166,7 @@ class GradientTask {
       Product joined = product(o, i, 0);
       joined.picks = sources_.data(), joined.result_rows = results_.data();
       const Index columns = d_.live_columns(block_.group, block_.panels.begin + i, rings.begin);
-      if (columns) multiply<Form::kTransposed>(joined, sources_.size(), columns);
+      add_product(joined, sources_.size(), columns);
     }
   }
 
@@ -145,7 +175,7 @@ class GradientTask {
   const GradientBlock block_;
   float* const sums_;
   const Channels channels_, filters_;
-  const bool joins_taps_;
+  const bool joins_taps_, pairs_;
   std::vector<Run> runs_;
   std::vector<Index> sources_, results_;
 };
@@ -153,7 +183,7 @@ class GradientTask {
 inline void weight_gradient(const Problem& p) {
   const Dense d = plan(p, false, 1);
   const Index pixels = d.depth + d.width <= 2 * kPanel ? kDepth : kGradientPixels;  // Narrow pixels are smaller.
-  const Grid grid = cut_regions(p, p.y, pixels, pixels, pixels);
+  const Grid grid = cut_regions(p, pairs_samples(p) ? ceil_div(p.batch, 2) : p.batch, p.y, pixels, pixels, pixels);
   for_each_gradient_block(d, grid, kGradientSide, false, [&](const GradientBlock& block, Span regions, float* sums) {
     GradientTask task(d, block, sums);
     for (Index r = regions.begin; r < regions.end; ++r) task.add(grid[r]);

@@ -47,8 +47,8 @@ struct Product {
 };
 
 // Sums the tile that starts at row `first`.
-template <Form form, int Rows, int Vectors>
-SDC_INLINE Tile<Rows, Vectors> sum_tile(const Product& p, Index first) {
+template <Form form, int Rows, int Vectors, bool Pairs>
+SDC_INLINE Tile<Rows, Vectors, Pairs> sum_tile(const Product& p, Index first) {
   Lookahead::Lines ahead = p.ahead ? p.ahead->take(p.runs->depth / 2) : Lookahead::Lines::one(p.b);
   const float *a, *b;
   // Calls `one()` for an odd step of each run, and `two()` for each pair.
@@ -63,7 +63,7 @@ SDC_INLINE Tile<Rows, Vectors> sum_tile(const Product& p, Index first) {
     a = form == Form::kTransposed ? opaque(a + p.stride) : a + steps, b += steps * kPanel;
   };
   if constexpr (Vectors == 1 && form == Form::kPlain) {
-    PairedSteps<Rows> tile;
+    TwoSteps<Rows, Pairs> tile;
     const auto at = [&](int row) SDC_LAMBDA { return a + row * p.stride; };
     for_each_step(
         first * p.stride, [&]() SDC_LAMBDA { tile.add_step(at, b), advance(1); },
@@ -72,7 +72,7 @@ SDC_INLINE Tile<Rows, Vectors> sum_tile(const Product& p, Index first) {
   } else {
     if constexpr (Vectors == 1 && form == Form::kTransposed) {
       if (!p.picks) {
-        PairedRows<Rows> tile;
+        TwoRows<Rows, Pairs> tile;
         const auto step = [&](int turn) SDC_LAMBDA { tile.add_step(turn, a, b), advance(1); };
         for_each_step(first, [&]() SDC_LAMBDA { step(1); }, [&]() SDC_LAMBDA { step(0), step(1); });
         return tile.total();
@@ -82,7 +82,7 @@ SDC_INLINE Tile<Rows, Vectors> sum_tile(const Product& p, Index first) {
     SDC_UNROLL for (int row = 0; row < Rows; ++row) {
       places[row] = form != Form::kTransposed ? row * p.stride : p.picks ? p.picks[first + row] : first + row;
     }
-    Tile<Rows, Vectors> tile;
+    Tile<Rows, Vectors, Pairs> tile;
     const Index* pick = p.picks;
     const auto step = [&]() SDC_LAMBDA {
       const Index picked = form == Form::kPicked ? *pick++ : 0;
@@ -95,7 +95,7 @@ SDC_INLINE Tile<Rows, Vectors> sum_tile(const Product& p, Index first) {
   }
 }
 
-template <Form form, int Rows, int Vectors>
+template <Form form, int Rows, int Vectors, bool Pairs>
 __attribute__((noinline)) void multiply_tiles(const Product& product, Span rows) {
   const Product p = product;
   for (Index first = rows.begin; first < rows.end; first += Rows) {
@@ -107,14 +107,14 @@ __attribute__((noinline)) void multiply_tiles(const Product& product, Span rows)
         SDC_UNROLL for (int i = 0; i < Vectors * kLanes; i += kLineFloats) __builtin_prefetch(result(row) + i);
       }
     }
-    sum_tile<form, Rows, Vectors>(p, first).write(result, p.accumulate);
+    sum_tile<form, Rows, Vectors, Pairs>(p, first).write(result, p.accumulate);
   }
 }
 
-template <Form form>
+template <Form form, bool Pairs = false>
 void multiply(const Product& product, Index rows, Index columns) {
   for_each_tile_shape({0, rows}, columns, [&](auto height, auto vectors, Span span) {
-    multiply_tiles<form, height(), vectors()>(product, span);
+    multiply_tiles<form, height(), vectors(), Pairs>(product, span);
   });
 }
 

@@ -1,7 +1,7 @@
 // The tables that turn a region of a direct convolution into products.
 #pragma once
 
-#include "pixels.h"
+#include "packing.h"
 #include "source.h"
 
 namespace sdc::direct {
@@ -15,10 +15,10 @@ struct Target {
 // One phase of a region. Pixels at which the same taps reach inside the image form a patch, which skips the others.
 class PhasePlan {
  public:
-  PhasePlan(const Dense& d, const Phase& down, const Phase& across, Index images, const Layout& source,
-            const Target& result)
-      : packing_(d),
-        paired_(source.channel == 1 && d.depth > 1 && !packing_.dots()),
+  PhasePlan(const Dense& d, const Packing& packing, const Phase& down, const Phase& across, Index images,
+            const Layout& source, const Target& result)
+      : packing_(packing),
+        adjacent_steps_(source.channel == 1 && packing.steps > 1 && !packing.dots),
         pixels_(new Pixel[images * down.count * across.count]) {
     const std::vector<Span> rows = results_of_taps(down, d.source.height),
                             cols = results_of_taps(across, d.source.width);
@@ -48,43 +48,30 @@ class PhasePlan {
   }
 
   // Adds one panel's share of some rings to the product's result, or to its bias if it has one.
-  void multiply(const Dense& d, Index group, Index panel, Span rings, PixelProduct product) {
-    const float* const bias = product.bias;
-    const Index columns = product.columns;
-    // The rings from this one on leave the second vector of the panel dead, and those from the next the first too.
-    Index narrow = rings.begin, dead;
-    while (narrow < rings.end && d.live_columns(group, panel, narrow) > kLanes) ++narrow;
-    for (dead = narrow; dead < rings.end && d.live_columns(group, panel, dead) > 0;) ++dead;
+  void multiply(const Dense& d, Index group, Index panel, Span rings, const PixelProduct& whole) {
+    const auto vectors = [&](Index ring) { return ceil_div(d.live_columns(group, panel, ring), kLanes); };
+    PixelProduct product = whole;
     product.pixels = pixels_.get(), product.steps = steps_.data(), product.fetches = steps_.size() / 2;
+    // Rings go together if they have the same factor, and leave as many vectors of the panel live.
+    stages_.clear();
+    for (Index ring = rings.begin; ring < rings.end; ++ring) {
+      const Stage stage{{ring, ring + 1}, vectors(ring), packing_.factor(ring)};
+      if (stage.vectors == 0) break;
+      if (stages_.empty() || stages_.back().vectors != stage.vectors || stages_.back().factor != stage.factor) {
+        stages_.push_back(stage);
+      }
+      stages_.back().rings.end = ring + 1;
+    }
+    // The bias goes to every column, live or not.
+    if (whole.bias && (stages_.empty() || stages_[0].vectors * kLanes < whole.columns)) {
+      stages_.insert(stages_.begin(), {{0, 0}, kPanel / kLanes, 1});
+    }
     for (const Patch& patch : patches_) {
-      Index depth = 0;
-      const auto flush = [&] {
-        if (!depth && !product.bias) return;
-        product.runs = runs_.data(), product.run_count = runs_.size();
-        multiply_patch(product, patch.pixels, d.width);
-        runs_.clear(), depth = 0, product.bias = nullptr;
-      };
-      const auto add_rings = [&](Span some) {
-        for (const Tap& tap : taps_) {
-          if (!some.has(tap.ring) || !patch.taps.rows.has(tap.row) || !patch.taps.cols.has(tap.col)) continue;
-          const Index channels = d.live_depth(group, tap.ring),
-                      live = packing_.dots() ? ceil_div(channels, kLanes) : channels;
-          for (Index step = 0; step < live; step += kDepth) {
-            const Run run{tap.first + step, tap.number * packing_.tap_stride + step * packing_.floats,
-                          std::min(kDepth, live - step)};
-            if (depth + run.depth > 2 * kDepth) flush();
-            // No pair may straddle two taps.
-            const bool apart = paired_ && product.columns <= kLanes && !runs_.empty() && runs_.back().depth % 2;
-            apart ? runs_.push_back(run) : append(runs_, run, 1, packing_.floats);
-            depth += run.depth;
-          }
-        }
-        flush();
-      };
-      product.bias = bias, product.columns = columns;
-      if (columns > kLanes) add_rings({rings.begin, narrow});
-      product.columns = std::min<Index>(columns, kLanes);
-      if (columns <= kLanes || narrow < dead) add_rings({narrow, dead});
+      product.bias = whole.bias;
+      for (const Stage& stage : stages_) {
+        product.columns = std::min(whole.columns, stage.vectors * kLanes), product.factor = stage.factor;
+        add_rings(d, group, patch, stage.rings, product);
+      }
     }
   }
 
@@ -98,18 +85,52 @@ class PhasePlan {
     Span pixels;
     Rect taps;
   };
+  struct Stage {
+    Span rings;
+    Index vectors;
+    float factor;
+  };
+
+  // Multiplies a patch's taps in these rings, a few runs at a time. That uses up the product's bias.
+  void add_rings(const Dense& d, Index group, const Patch& patch, Span rings, PixelProduct& product) {
+    Index depth = 0;
+    const auto flush = [&] {
+      product.runs = runs_.data(), product.run_count = runs_.size();
+      if (depth || product.bias) multiply_patch(product, patch.pixels, d.width);
+      runs_.clear(), depth = 0, product.bias = nullptr;
+    };
+    for (const Tap& tap : taps_) {
+      if (!rings.has(tap.ring) || !patch.taps.rows.has(tap.row) || !patch.taps.cols.has(tap.col)) continue;
+      const Index live = packing_.steps_of(d.live_depth(group, tap.ring));
+      for (Index step = 0; step < live; step += kDepth) {
+        const Run run{tap.first + step, tap.number * packing_.tap_stride + step * packing_.floats,
+                      std::min(kDepth, live - step)};
+        if (depth + run.depth > 2 * kDepth) flush();
+        // Two steps that are loaded together must be of one tap.
+        const bool apart = adjacent_steps_ && product.columns <= kLanes && !runs_.empty() && runs_.back().depth % 2;
+        apart ? runs_.push_back(run) : append(runs_, run, 1, packing_.floats);
+        depth += run.depth;
+      }
+    }
+    flush();
+  }
 
   void multiply_patch(const PixelProduct& product, Span pixels, Index width) const {
-    if (packing_.dots()) {
+    if (packing_.dots) {
       return with_constant<1, 2, 3, kDotColumns>(width, [&](auto columns) { dot_pixels<columns()>(product, pixels); });
     }
-    for_each_tile_shape(pixels, product.columns, [&](auto rows, auto vectors, Span span) {
-      constexpr int kRows = rows(), kVectors = vectors();
-      if constexpr (kVectors == 1) {
-        if (paired_ && width <= kLanes / 2) return multiply_pixels<kRows, 1, PairedSteps<kRows, true>>(product, span);
-        if (paired_) return multiply_pixels<kRows, 1, PairedSteps<kRows>>(product, span);
-      }
-      multiply_pixels<kRows, kVectors, Tile<kRows, kVectors>>(product, span);
+    with_pairs(packing_.pairs, [&](auto pairs) {
+      for_each_tile_shape(pixels, product.columns, [&](auto rows, auto vectors, Span span) {
+        constexpr int kRows = rows(), kVectors = vectors();
+        constexpr bool kPairs = decltype(pairs)::value;
+        if constexpr (kVectors == 1) {
+          if (adjacent_steps_ && width <= kLanes / 2) {
+            return multiply_pixels<kRows, 1, kPairs, TwoSteps<kRows, kPairs, true>>(product, span);
+          }
+          if (adjacent_steps_) return multiply_pixels<kRows, 1, kPairs, TwoSteps<kRows, kPairs>>(product, span);
+        }
+        multiply_pixels<kRows, kVectors, kPairs, Tile<kRows, kVectors, kPairs>>(product, span);
+      });
     });
   }
 
@@ -131,7 +152,8 @@ class PhasePlan {
   // In the order of the weights, which the input gradient's phases reverse.
   void list_taps(const Dense& d, const Phase& down, const Phase& across, const std::vector<Span>& rows,
                  const std::vector<Span>& cols, const Layout& source) {
-    const Index count = down.taps * across.taps, depth = packing_.steps, channel = source.channel * packing_.channels;
+    const Index count = down.taps * across.taps, depth = packing_.steps;
+    const Index channel = source.channel * (packing_.dots ? kLanes : 1);
     taps_.reserve(count), steps_.reserve(checked_size({2, count, depth}));
     for (Index i = 0; i < count; ++i) {
       const Index tap = d.transposed ? count - 1 - i : i, row = tap / across.taps, col = tap % across.taps;
@@ -168,11 +190,12 @@ class PhasePlan {
   }
 
   Packing packing_;
-  bool paired_;  // A tap's steps lie side by side.
+  bool adjacent_steps_;  // Of a tap, in the source.
   std::unique_ptr<Pixel[]> pixels_;
   std::vector<Patch> patches_;
   std::vector<Tap> taps_;
   std::vector<Index> steps_;
+  std::vector<Stage> stages_;
   std::vector<Run> runs_;
 };
 

@@ -2,7 +2,7 @@
 // channel under one tap. Tables hold the offsets of both, so the same loop reads and writes every layout.
 #pragma once
 
-#include "dense.h"
+#include "gemm.h"
 
 namespace sdc::direct {
 
@@ -17,6 +17,7 @@ struct PixelProduct {
   float* result;
   Index columns;      // Of the result. Nothing beyond them is touched.
   const float* bias;  // What the sums are added to, or null for the result itself.
+  float factor = 1;   // For sums of bfloat16 pairs, whose weights are not scaled.
   const Pixel* pixels = nullptr;
   const Index* steps = nullptr;
   // `steps[i + fetches]` is what to fetch during step i, counted from the next tile's first pixel.
@@ -40,8 +41,8 @@ __attribute__((noinline)) inline void write_ends(const PixelProduct& p, const Pi
   for (Index row = 0; row < rows; ++row) write_first(result + pixels[row].result, totals[row], count);
 }
 
-// `Sums` is a `Tile`, or `PairedSteps` if the steps of each run lie side by side in pairs.
-template <int Rows, int Vectors, class Sums>
+// `Sums` is a `Tile`, or `TwoSteps` if the steps of each run lie side by side in pairs.
+template <int Rows, int Vectors, bool Pairs, class Sums>
 __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span) {
   for (const Pixel* pixels = p.pixels + span.begin; pixels < p.pixels + span.end; pixels += Rows) {
     const float* rows[Rows];
@@ -56,7 +57,7 @@ __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span)
       };
       SDC_ROLLED for (; step < last; step += 2, b += 2 * kPanel) {
         if (Vectors == 2) __builtin_prefetch(next + step[p.fetches]);
-        if constexpr (std::is_same_v<Sums, Tile<Rows, Vectors>>) {
+        if constexpr (std::is_same_v<Sums, Tile<Rows, Vectors, Pairs>>) {
           sums.add_step(at(0), b), sums.add_step(at(1), b + kPanel);
         } else {
           sums.add_steps(at(0), b);
@@ -64,7 +65,9 @@ __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span)
       }
       if (step == last) sums.add_step(at(0), b);
     }
-    const Tile<Rows, Vectors> tile = sums.total();
+    Tile<Rows, Vectors, Pairs> tile = sums.total();
+    tile.check_overflow();
+    SDC_UNROLL for (int i = 0; i < Rows * Vectors * Pairs; ++i) tile.sums[i / Vectors][i % Vectors] *= p.factor;
     SDC_UNROLL for (int v = 0; v < Vectors; ++v) {
       if (v == Vectors - 1 && p.columns < Vectors * kLanes) {
         Vec ends[Rows];
@@ -85,10 +88,6 @@ __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span)
 // A result of very few channels would leave most lanes idle. Then each step is instead a vector of source channels,
 // which meets one vector of weights for each column, and the lanes are added up at the end.
 constexpr int kDotColumns = kRegisters == 32 ? 4 : 3;
-
-inline bool takes_dots(const Dense& d) {
-  return d.width <= std::min(kDotColumns, kLanes / 2) && d.depth >= 3 * d.width + 2;
-}
 
 template <int Columns>
 __attribute__((noinline)) void dot_pixels(const PixelProduct& p, Span span) {
@@ -119,37 +118,5 @@ __attribute__((noinline)) void dot_pixels(const PixelProduct& p, Span span) {
     }
   }
 }
-
-// How a panel of weights is packed: as [tap][step][floats], where a step stands for so many source channels.
-struct Packing {
-  Index channels, floats, steps, tap_stride;
-
-  // With few steps the taps follow each other, so that one run takes many.
-  explicit Packing(const Dense& d)
-      : channels(takes_dots(d) ? kLanes : 1),
-        floats(takes_dots(d) ? d.width * kLanes : kPanel),
-        steps(ceil_div(d.depth, channels)),
-        tap_stride(steps <= 32 ? steps * floats : spread(steps * floats)) {}
-
-  bool dots() const { return channels > 1; }
-
-  void pack(const Dense& d, Index group, Index panel, float* to) const {
-    if (d.live_columns(group, panel, 0) == 0) return;
-    // In pieces, so that selecting finds them in the L1 cache.
-    const Index depth = d.live_depth(group, 0), taps = d.p.taps();
-    const Index piece = dots() ? kLanes : round_up(ceil_div(kDepth, taps), kLanes), stride = spread(kLanes * kPanel);
-    const Scratch square({dots(), taps, stride});
-    for (Index first = 0; first < depth; first += piece) {
-      const Span part{first, std::min(first + piece, depth)};
-      d.load_panel(group, panel, part, dots() ? +square : to + first * kPanel, dots() ? stride : tap_stride);
-      for (Index tap = 0; dots() && tap < taps; ++tap) {
-        Vec v[kLanes];
-        for (int i = 0; i < kLanes; ++i) v[i] = i < part.size() ? load(square + tap * stride + i * kPanel) : Vec{};
-        transpose_square(v);
-        std::memcpy(to + tap * tap_stride + first * d.width, v, floats * sizeof(float));
-      }
-    }
-  }
-};
 
 }  // namespace sdc::direct

@@ -55,17 +55,19 @@ class Layout {
  public:
   Index image, row, pixel, channel;  // Strides.
 
-  // The tensor's own.
-  explicit Layout(const View& view) : image(view.image), row(view.row), pixel(view.pixel), channel(view.channel) {}
+  // The tensor's own. With `pairs`, two bfloat16 channels count as one element.
+  explicit Layout(const View& view, bool pairs = false)
+      : image(view.image >> pairs), row(view.row >> pairs), pixel(view.pixel >> pairs), channel(view.channel) {}
 
   // A copy's, with `lanes` floats for each pixel.
-  Layout(Stretches down, Stretches across, Index lanes)
+  Layout(Stretches down, Stretches across, Index lanes, bool pairs = false)
       : image(checked_size({down.size(), across.size(), lanes})),
         row(across.size() * lanes),
         pixel(lanes),
         channel(1),
         rows_(std::move(down)),
-        cols_(std::move(across)) {}
+        cols_(std::move(across)),
+        load_(pairs ? load_pairs : load_maps) {}
 
   bool copied() const { return rows_.has_value(); }
   Index offset(Index y, Index x) const {
@@ -74,12 +76,12 @@ class Layout {
 
   // Returns the start of these images and channels, after copying them to `buffer` if this is a copy's layout.
   const float* load(const View& view, Span images, Channels channels, float* buffer) const {
-    if (!copied()) return static_cast<float*>(view.data) + images.begin * image + channels.first * channel;
+    if (!copied()) return reinterpret_cast<float*>(view.at(images.begin * view.image + channels.first * view.channel));
     for (Index i = 0; i < images.size(); ++i) {
       for (const Span ys : rows_->spans()) {
         for (const Span xs : cols_->spans()) {
           float* corner = buffer + i * image + offset(ys.begin, xs.begin);
-          load_maps(view, images.begin + i, channels, {corner, {ys, xs}, row, pixel, kLanes});
+          load_(view, images.begin + i, channels, {corner, {ys, xs}, row, pixel, kLanes});
         }
       }
     }
@@ -91,6 +93,7 @@ class Layout {
 
  private:
   std::optional<Stretches> rows_, cols_;
+  decltype(load_maps)* load_ = nullptr;
 };
 
 }  // namespace sdc::direct

@@ -4,6 +4,7 @@ A product is one multiply-add of vectors. The forward pass has filters in the la
 there, so both kinds are counted, and each pass has its own prices for them.
 """
 
+import functools
 import math
 
 import torch
@@ -25,9 +26,9 @@ _FEW_PLANES = 8
 
 def counts(problem: Problem, work: Work) -> Counts:
     """Count the work of each algorithm that can take the problem."""
-    found = {"direct": _direct(problem, work, 1)}
+    found = {"direct": _direct(problem, work, False)}
     if problem.per == "sample":
-        found["direct-by-sample"] = _direct(problem, work, problem.batch)
+        found["direct-by-sample"] = _direct(problem, work, True)
     if _suits_winograd(problem):
         found["winograd"] = _winograd(problem, work)
     return found
@@ -69,47 +70,69 @@ def _shared(p: Problem, w: Work) -> dict[str, float]:
     }
 
 
-def _direct(p: Problem, w: Work, packings: int) -> dict[str, float]:
-    lanes = w.lanes
+@functools.cache
+def _multiplies_pairs() -> bool:
+    """Mirrors `multiplies_pairs` in csrc/cpu/core/pairs.h, for the AVX-512 build."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_tile")
+
+
+def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
+    lanes, packings, shares_rings = w.lanes, p.batch if by_sample else 1, p.per == "sample" and not by_sample
     # A region copies its halo too. The weight gradient's are about 11 pixels a side.
     axes = zip(p.kernel_size, p.dilation, p.stride, p.out_size, strict=True)
     halo = math.prod(min(k, 1 + d * (k - 1) / (11 * s)) if size > 11 else 1 for k, d, s, size in axes)
     # The input gradient pads its copy of the output gradient.
     axes = zip(p.kernel_size, p.dilation, p.stride, p.in_size, strict=True)
     padded = p.batch * p.groups * math.prod((size + min(d, size) * (k - 1)) / s for k, d, s, size in axes)
-    copies_x, copies_dy = (
-        p.dtype != torch.float32 or not (p.channels_last or count <= _FEW_PLANES) for count in (w.channels, w.filters)
-    )
     filter_dots, channel_dots = _takes_dots(w.filters, w.channels, lanes), _takes_dots(w.channels, w.filters, lanes)
+    # A step of bfloat16 pairs takes two channels, two filters or, in the weight gradient, two samples.
+    pairs = p.dtype == torch.bfloat16 and lanes == 16 and _multiplies_pairs()
+    channel_pairs = pairs and w.channels > 1 and not filter_dots
+    filter_pairs = pairs and w.filters > 1 and not channel_dots and not shares_rings
+    sample_pairs = pairs and p.batch > 1 and p.per != "sample"
+    channels, filters = ceil_div(w.channels, 1 + channel_pairs), ceil_div(w.filters, 1 + filter_pairs)
+    copies_x, copies_dy = (
+        not (p.channels_last and count % 2 == 0)
+        if paired
+        else p.dtype != torch.float32 or not (p.channels_last or count <= _FEW_PLANES)
+        for count, paired in ((w.channels, channel_pairs), (w.filters, filter_pairs))
+    )
     # With few channels, the weight gradient multiplies the padding too, but fills its tiles.
     joins_taps = w.channels < (8 if lanes == 16 else 6) and p.taps > 1
-    weight_reads = w.outputs * p.taps if joins_taps else w.reads
+    weight_reads = (w.outputs * p.taps if joins_taps else w.reads) * ceil_div(p.batch, 1 + sample_pairs) / max(p.batch, 1)
+    # Sums of pairs are scaled and written ring by ring.
+    rings = 1 if p.whole else p.outer_ring + 1
     return _shared(p, w) | {
         "copied input": w.inputs * w.channel_vectors * copies_x,
         "halo": w.inputs * w.channel_vectors * (halo - 1) * copies_x,
         "padded gradient": padded * w.filter_vectors * copies_dy,
         "partial input": w.inputs * (w.channels % lanes > 0),
         "partial output": w.outputs * (w.filters % lanes > 0),
-        "filter product": w.reads * w.channels * w.filter_vectors * (not filter_dots),
-        "channel product": w.reads * w.filters * w.channel_vectors * (not channel_dots),
+        "filter product": w.reads * channels * w.filter_vectors * (not filter_dots),
+        "channel product": w.reads * filters * w.channel_vectors * (not channel_dots),
         "weight product": weight_reads * w.channels * w.filter_vectors,
-        "filter panel": w.reads * w.channels * w.filter_panels * (not filter_dots),
-        "channel panel": w.reads * w.filters * w.channel_panels * (not channel_dots),
+        "filter panel": w.reads * channels * w.filter_panels * (not filter_dots),
+        "channel panel": w.reads * filters * w.channel_panels * (not channel_dots),
         "weight panel": weight_reads * w.channels * w.filter_panels,
         # Products of up to half a vector take two steps at once.
-        "wide filter product": w.reads * w.channels * w.filter_vectors * (2 * w.filters > lanes),
-        "wide channel product": w.reads * w.filters * w.channel_vectors * (2 * w.channels > lanes),
+        "wide filter product": w.reads * channels * w.filter_vectors * (2 * w.filters > lanes),
+        "wide channel product": w.reads * filters * w.channel_vectors * (2 * w.channels > lanes),
         "filter dot": w.reads * w.filters * w.channel_vectors * filter_dots,
         "channel dot": w.reads * w.channels * w.filter_vectors * channel_dots,
         "filter run": w.reads * w.filter_panels * (not joins_taps),
         "channel run": w.reads * w.channel_panels,
         "filter weight": packings * p.groups * p.taps * w.channels * w.filter_vectors,
         "channel weight": packings * p.groups * p.taps * w.filters * w.channel_vectors,
+        "pair output": w.outputs * w.filter_vectors * rings * channel_pairs,
+        "pair input": w.inputs * w.channel_vectors * rings * filter_pairs,
+        "pair move": w.moves * sample_pairs,
+        "pair weight": packings * w.weights / lanes * pairs,
     }
 
 
 def _takes_dots(width: int, depth: int, lanes: int) -> bool:
-    """Mirrors `direct::takes_dots`: a result this narrow has the channels that it sums over in the lanes."""
+    """Mirrors `direct::Packing`: a result this narrow has the channels that it sums over in the lanes."""
     return width <= min(4 if lanes == 16 else 3, lanes // 2) and depth >= 3 * width + 2
 
 
