@@ -82,6 +82,14 @@ SDC_INLINE T opaque(T value) {
   return value;
 }
 
+// Keeps the compiler from loading a vector anew for each use, which is slow if it is unaligned.
+SDC_INLINE Vec in_register(Vec value) {
+#if defined(__AVX2__) && !defined(SDC_LANES)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 SDC_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Two adjacent numbers, in every pair of lanes.

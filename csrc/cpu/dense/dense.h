@@ -76,7 +76,7 @@ class Dense {
   }
 
   // Whether `drop_filters` can have work to do.
-  bool drops_filters() const { return p.per == Per::kSample || (p.y.dtype == Dtype::kFloat16 && !p.whole); }
+  bool drops_filters() const { return p.per == Per::kSample || (p.dtype == Dtype::kFloat16 && !p.whole); }
 
   // The radii that one sample gives the block of filters from this slot on.
   IntVec sample_radii(Index group, Index sample, Index slot) const {

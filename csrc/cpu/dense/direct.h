@@ -113,8 +113,9 @@ class Pass {
     const Index width = transposed ? p.group_channels : p.group_filters;
     const Index lanes = std::max<Index>(p.channels_last ? p.groups * width : std::min<Index>(width, kPanel), kLanes);
     const Index most = std::max(kResultFloats / lanes, kManyPixels);
-    const Grid grid = cut_regions(p, p.batch, transposed ? p.dx : p.y, kSourceFloats / (pixel * density * copies(p, transposed)),
-                                  least * (transposed ? std::min(strides, 4.0) : 1), most);
+    const Grid grid =
+        cut_regions(p, p.batch, transposed ? p.dx : p.y, kSourceFloats / (pixel * density * copies(p, transposed)),
+                    least * (transposed ? std::min(strides, 4.0) : 1), most);
     return Division(p, transposed, grid, grid.count() > p.threads ? 0 : p.taps());
   }
 
@@ -147,10 +148,10 @@ class Pass {
     const auto stretches = [](const std::vector<Phase>& axis, Index size, Span limit) {
       return Stretches(axis.data(), axis.size(), {0, size}, limit);
     };
-    Layout source = reads ? Layout(d_.source, packing_.pairs)
-                          : Layout(stretches(phases.rows, d_.source.height, phases.sources.rows),
-                                   stretches(phases.cols, d_.source.width, phases.sources.cols), copy_lanes(),
-                                   packing_.pairs);
+    Layout source =
+        reads ? Layout(d_.source, packing_.pairs)
+              : Layout(stretches(phases.rows, d_.source.height, phases.sources.rows),
+                       stretches(phases.cols, d_.source.width, phases.sources.cols), copy_lanes(), packing_.pairs);
     plan = {images.size(), std::move(source), result, writes, {}};
     for (const Phase& down : phases.rows) {
       for (const Phase& across : phases.cols) {

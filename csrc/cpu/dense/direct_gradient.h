@@ -84,7 +84,8 @@ class GradientTask {
     const Scratch buffer({floats});
     const float* second = buffer;
     if (!alone) load_sample(2 * image + 1, buffer);
-    for (Index i = 0; i < floats; i += kLanes) store(to + i, pair_lanes(load(to + i), alone ? Vec{} : load(second + i)));
+    for (Index i = 0; i < floats; i += kLanes)
+      store(to + i, pair_lanes(load(to + i), alone ? Vec{} : load(second + i)));
   }
 
   void add_product(const Product& product, Index rows, Index columns) const {

@@ -3,6 +3,8 @@
 
 #include "bias.h"
 #include "per_sample.h"
+#include "planar/convolve.h"
+#include "planar/gradient.h"
 #include "winograd.h"
 
 namespace sdc {
@@ -29,6 +31,17 @@ class DirectPlan : public Plan {
 
  private:
   const bool by_sample_;
+};
+
+// A direct sum with a pixel in each lane.
+class DirectPlanarPlan : public Plan {
+ public:
+  void forward(const Problem& p) const override { direct_planar::convolve(p, false); }
+
+  void backward(const Problem& p) const override {
+    if (p.dw.data) direct_planar::weight_gradient(p);
+    if (p.dx.data) direct_planar::convolve(p, true);
+  }
 };
 
 // Winograd's algorithm, with a direct sum for the filters that a sample cuts short and for what the guard refuses.
@@ -95,6 +108,7 @@ class WinogradPlan : public Plan {
 inline std::unique_ptr<Plan> plan_dense(std::string_view algorithm, const Layer& layer) {
   if (algorithm == "direct") return std::make_unique<DirectPlan>(false);
   if (algorithm == "direct-by-sample" && layer.per == Per::kSample) return std::make_unique<DirectPlan>(true);
+  if (algorithm == "direct-planar") return std::make_unique<DirectPlanarPlan>();
   if (algorithm == "winograd" && WinogradPlan::takes(layer)) return std::make_unique<WinogradPlan>(layer);
   return nullptr;
 }

@@ -11,6 +11,7 @@ import torch
 
 from sdc_fast._core.problem import Problem, Sizes
 from sdc_fast.backends.base import ceil_div
+from sdc_fast.backends.cpu import direct_planar
 from sdc_fast.backends.cpu.work import CACHED_WEIGHTS, Counts, Work
 
 # For each kernel, the results and the points of a Winograd tile along each axis, as in csrc/cpu/dense/tiles.h.
@@ -29,6 +30,8 @@ def counts(problem: Problem, work: Work) -> Counts:
     found = {"direct": _direct(problem, work, False)}
     if problem.per == "sample":
         found["direct-by-sample"] = _direct(problem, work, True)
+    if direct_planar.suits(problem):
+        found["direct-planar"] = direct_planar.counts(problem, work)
     if _suits_winograd(problem):
         found["winograd"] = _winograd(problem, work)
     return found
@@ -100,7 +103,9 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
     )
     # With few channels, the weight gradient multiplies the padding too, but fills its tiles.
     joins_taps = w.channels < (8 if lanes == 16 else 6) and p.taps > 1
-    weight_reads = (w.outputs * p.taps if joins_taps else w.reads) * ceil_div(p.batch, 1 + sample_pairs) / max(p.batch, 1)
+    weight_reads = (
+        (w.outputs * p.taps if joins_taps else w.reads) * ceil_div(p.batch, 1 + sample_pairs) / max(p.batch, 1)
+    )
     # Sums of pairs are scaled and written ring by ring.
     rings = 1 if p.whole else p.outer_ring + 1
     return _shared(p, w) | {
@@ -155,9 +160,8 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
     few_tiles = w.lanes == 16 and p.kernel_size == (3, 3) and forward <= 4 * kernels
     axes = zip(p.dilation, p.in_size, p.kernel_size, strict=True)
     sheets = p.batch * p.groups * math.prod(min(d, size) for d, size, k in axes if k > 1)
-    # In planes, the pixels of a sheet lie apart: they move one at a time, and soon a cache line each.
-    apart = 0 if p.channels_last or p.kernel_size[1] == 1 else min(p.dilation[1] - 1, 15)
-    elements = w.inputs * w.channels + w.outputs * w.filters
+    # In planes the pixels of a sheet lie apart, so the maps are copied first: csrc/cpu/channels_last.h.
+    copies = not p.channels_last and p.kernel_size[1] > 1 < p.dilation[1]
     return _shared(p, w) | {
         "filter product": forward * w.channels * w.filter_vectors,
         "channel product": backward * w.filters * w.channel_vectors,
@@ -170,9 +174,9 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
         "spilled weight": max(kernels // p.groups * w.channels * w.filters - CACHED_WEIGHTS, 0) * p.groups,
         "sheet": sheets,
         "sheet block": sheets * (w.channel_vectors + w.filter_vectors),
-        "gather": elements * (apart > 0),
-        "line": elements * apart,
-        "shared plane": elements * (apart > 0) / (p.batch * p.groups),
+        "copy": w.moves * copies,
+        "copy from memory": w.uncached_maps * copies,
+        "copy call": copies,
         "short filter": w.reads * w.channel_vectors * w.filters * (p.per == "sample"),
         "inner weight": p.batch * w.weights * _has_inner_pass(p),
         "inner move": w.moves * _has_inner_pass(p),

@@ -7,6 +7,7 @@ from tests.harness import Case
 LAST = {"layout": "channels_last", "weight_layout": "channels_last"}
 DENSE = Case(channels=19, filters=37, size=(9, 14), scale=True)
 DEPTHWISE = Case(channels=35, filters=35, groups=35, size=(9, 21), scale=True)
+NARROW = Case(channels=6, filters=14, groups=2, size=(9, 21), scale=True)
 VOLUME = Case(rank=3, channels=3, filters=5, size=(4, 5, 6), scale=True)
 DEPTHWISE_VOLUME = VOLUME.but(channels=19, filters=19, groups=19)
 SEQUENCE = Case(rank=1, channels=3, filters=3, groups=3, size=150, kernel=37, padding=18, scale=True)
@@ -61,6 +62,10 @@ CASES = [
     DENSE.but(channels=2, filters=21, padding=0, per="sample", **LAST),  # Joined taps that need no copy.
     DENSE.but(channels=70, filters=21, size=5, radius=1, **LAST),  # Several sums go into a partial vector, in place.
     DENSE.but(batch=1, size=(7, 8)),  # Four tiles, whose weights are transformed in the product.
+    NARROW.but(kernel=(2, 5), stride=(3, 2), padding=(1, 4)),  # Gathered pixels, and phases with no taps.
+    NARROW.but(channels=2, filters=3, groups=1, stride=2, dtype=torch.bfloat16, **LAST),  # Interleaved pixels.
+    NARROW.but(channels=69, filters=46, groups=23, batch=3, per="sample", **LAST),  # Squares, in several bundles.
+    NARROW.but(batch=1, size=(50, 70), dilation=(20, 30), padding=(20, 3), per="connection"),  # Bands, and regions.
     DEPTHWISE,
     DEPTHWISE.but(**LAST),
     DEPTHWISE.but(stride=2, size=(10, 28), kernel=5, padding=2, **LAST),

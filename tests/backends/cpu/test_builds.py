@@ -39,7 +39,8 @@ def test_each_installed_instruction_set_is_right(name, threads):
     extension = importlib.import_module(f"sdc_fast.backends.cpu._{name}")
     # However small the case, it is divided for this many threads.
     with builds.replacing(extension, thread_counter=lambda problem: lambda: threads):
-        assert check_all(CASES + random_cases(40)) >= {"direct", "direct-by-sample", "winograd", "depthwise"}
+        ran = check_all(CASES + random_cases(40))
+        assert ran >= {"direct", "direct-by-sample", "direct-planar", "winograd", "depthwise"}
         check_extremes()
 
 
