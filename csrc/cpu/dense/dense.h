@@ -113,11 +113,11 @@ class Dense {
   template <class Copy>
   void copy_panel(Copy copy, const View& w, Index group, Span columns, Span steps, float* data,
                   Index tap_stride) const {
-    const auto maps = [&](Span rows, float* at) { return Maps{at, {rows, {0, p.taps()}}, kPanel, tap_stride, kLanes}; };
+    const auto maps = [&](Span rows, float* at) { return Maps{at, {rows, {0, w.width}}, kPanel, tap_stride, kLanes}; };
     const Channels sorted = filters(group);
     if (!transposed) return copy(w, 0, sorted.part(columns), maps(steps, data));
     // Here the filters are the rows, and the input channels fill the lanes. Adjacent filters go in one copy.
-    const View kernels{w.data, w.dtype, p.filters(), p.taps(), 0, w.row, w.channel, w.pixel, w.accumulate};
+    const View kernels{w.data, w.dtype, p.filters(), w.width, 0, w.row, w.channel, w.pixel, w.accumulate};
     for (Index slot = steps.begin, count; slot < steps.end; slot += count) {
       for (count = 1; slot + count < steps.end && sorted[slot + count] == sorted[slot] + count;) ++count;
       copy(kernels, 0, {columns.begin, columns.size()},
@@ -127,22 +127,20 @@ class Dense {
 
   void select(Index group, Index panel, Span steps, float* data, Index tap_stride) const {
     if (p.whole) return;
+    // The radii of connections are copied as if they were weights with one tap.
+    const bool by_connection = p.per == Per::kConnection;
+    const Scratch buffer({by_connection, steps.size(), kPanel});
+    const View connections{const_cast<int*>(p.radii), Dtype::kFloat32, p.group_channels, 1, 0, p.group_channels, 1, 0};
+    if (by_connection) copy_panel(load_maps, connections, group, panel_columns(panel), steps, buffer, 0);
+    const float* const copied = buffer;
     for (Index lane = 0; lane < panel_columns(panel).size(); lane += kLanes) {
-      for (Index step = steps.begin; step < steps.end; ++step) {
-        taps.select(data + (step - steps.begin) * kPanel + lane, tap_stride, radii(group, panel * kPanel + lane, step));
+      for (Index step = steps.begin, at = lane; step < steps.end; ++step, at += kPanel) {
+        const IntVec radii = by_connection ? load<IntVec>(copied + at)
+                             : transposed  ? IntVec{} + order(group).radius(step)
+                                           : order(group).radii(panel * kPanel + lane);
+        taps.select(data + at, tap_stride, radii);
       }
     }
-  }
-
-  SDC_INLINE IntVec radii(Index group, Index column, Index step) const {
-    if (p.per != Per::kConnection)
-      return transposed ? IntVec{} + order(group).radius(step) : order(group).radii(column);
-    IntVec radii = IntVec{} - 1;
-    for (Index lane = 0; lane < std::min<Index>(kLanes, width - column); ++lane) {
-      radii[lane] = transposed ? p.radius(0, filters(group)[step], column + lane)
-                               : p.radius(0, filters(group)[column + lane], step);
-    }
-    return radii;
   }
 
   std::vector<Order> orders_;

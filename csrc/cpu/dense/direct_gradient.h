@@ -28,7 +28,8 @@ class GradientTask {
     std::fill_n(sums, block.panels.size() * p_.taps() * block.tap_stride(), 0.0f);
   }
 
-  void add(const Region& region) {
+  // `next` is the region that follows, if any.
+  void add(const Region& region, const Region& next) {
     if (filters_.count <= 0) return;
     const Phase down = p_.down.forward(region.rect.rows), across = p_.across.forward(region.rect.cols);
     const Layout x = layout(down, across);
@@ -54,6 +55,7 @@ class GradientTask {
         load_maps(p_.y, sample, filters_.part(lanes), Maps::by_pixel(to, region.rect, kPanel));
       });
     });
+    expect(next);
     for (Index round = 0; round < rounds(p_); ++round) {
       if (p_.per == Per::kSample) {
         for_each_panel([&, first = block_.slots().begin](Index image, Span lanes, const Maps& maps) {
@@ -86,6 +88,19 @@ class GradientTask {
     if (!alone) load_sample(2 * image + 1, buffer);
     for (Index i = 0; i < floats; i += kLanes)
       store(to + i, pair_lanes(load(to + i), alone ? Vec{} : load(second + i)));
+  }
+
+  void expect(const Region& region) {
+    const Rect read{p_.down.forward(region.rect.rows).sources(), p_.across.forward(region.rect.cols).sources()};
+    const bool dense = read.area() <= 2 * p_.taps() * region.rect.area();  // Not so under a large dilation or stride.
+    ahead_.clear();
+    for (Index i = region.images.begin << pairs_; i < std::min(region.images.end << pairs_, p_.batch); ++i) {
+      if (dense) ahead_.add(p_.x.shifted(i * p_.x.image), read, channels_);
+      ahead_.add(p_.y.shifted(i * p_.y.image), region.rect, filters_);
+    }
+    const Index tiles =
+        joins_taps_ ? p_.taps() * channels_.count / kTileRows : p_.taps() * ceil_div(channels_.count, kTileRows);
+    ahead_.pace(tiles * ceil_div(filters_.count, kPanel) * 3 / 4);
   }
 
   void add_product(const Product& product, Index rows, Index columns) const {
@@ -123,7 +138,8 @@ class GradientTask {
             sums_ + (panel * p_.taps() + tap) * block_.tap_stride(),
             runs_.data(),
             static_cast<Index>(runs_.size()),
-            true};
+            true,
+            &ahead_};
   }
 
   // Calls `f(tap, pixels, corner)` for each tap in these rings that reaches inside the image, with the pixels for which
@@ -177,6 +193,7 @@ class GradientTask {
   float* const sums_;
   const Channels channels_, filters_;
   const bool joins_taps_, pairs_;
+  Lookahead ahead_;
   std::vector<Run> runs_;
   std::vector<Index> sources_, results_;
 };
@@ -187,7 +204,7 @@ inline void weight_gradient(const Problem& p) {
   const Grid grid = cut_regions(p, pairs_samples(p) ? ceil_div(p.batch, 2) : p.batch, p.y, pixels, pixels, pixels);
   for_each_gradient_block(d, grid, kGradientSide, false, [&](const GradientBlock& block, Span regions, float* sums) {
     GradientTask task(d, block, sums);
-    for (Index r = regions.begin; r < regions.end; ++r) task.add(grid[r]);
+    for (Index r = regions.begin; r < regions.end; ++r) task.add(grid[r], r + 1 < regions.end ? grid[r + 1] : Region{});
   });
 }
 

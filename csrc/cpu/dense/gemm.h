@@ -49,7 +49,7 @@ struct Product {
 // Sums the tile that starts at row `first`.
 template <Form form, int Rows, int Vectors, bool Pairs>
 SDC_INLINE Tile<Rows, Vectors, Pairs> sum_tile(const Product& p, Index first) {
-  Lookahead::Lines ahead = p.ahead ? p.ahead->take(p.runs->depth / 2) : Lookahead::Lines::one(p.b);
+  Lookahead::Lines ahead = p.ahead ? p.ahead->take(p.runs->depth / 2 * p.run_count) : Lookahead::Lines::one(p.b);
   const float *a, *b;
   // Calls `one()` for an odd step of each run, and `two()` for each pair.
   const auto for_each_step = [&](Index offset, auto one, auto two) SDC_LAMBDA {
