@@ -18,6 +18,8 @@ constexpr Index kLeastPixels = 96;          // Fewer would not repay fetching ea
 constexpr Index kFewPlanes = 8;             // As many as a set of the L1 cache holds lines.
 constexpr Index kManyPixels = 1024;         // More are taken only while their results
 constexpr Index kResultFloats = 128 << 10;  // stay within this.
+// Each region reads all the weights, so those beyond the L2 cache call for more pixels, within a copy of bounded size.
+constexpr Index kWeightsPerPixel = 256, kCopyFloats = 3 << 19;
 
 inline Dense plan(const Problem& p, bool transposed, Index parts) {
   return Dense(p, transposed, false, parts, [&](int radius) { return static_cast<double>(p.live_taps(radius)); });
@@ -108,7 +110,11 @@ class Pass {
     const Index pixel = copy_lanes();
     const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
     const double density = transposed ? 1 / strides : strides;  // Source pixels for each result pixel.
-    const Index least = std::clamp<Index>(kTileRows * patches(p, transposed), kLeastPixels, kManyPixels);
+    const double weights = double(p.group_channels) * p.group_filters * p.taps();
+    const double for_weights =
+        std::min(weights / kWeightsPerPixel, kCopyFloats / (pixel * std::max(density, 1.0) * copies(p, transposed)));
+    const Index least = std::clamp<double>(std::max<double>(kTileRows * patches(p, transposed), for_weights),
+                                           kLeastPixels, kManyPixels);
     // Narrow results allow more pixels, which repay the plans: a strided input gradient has one for each phase.
     const Index width = transposed ? p.group_channels : p.group_filters;
     const Index lanes = std::max<Index>(p.channels_last ? p.groups * width : std::min<Index>(width, kPanel), kLanes);
