@@ -1,5 +1,5 @@
-// With per-sample radii and a kernel of two rings, the few filters that a sample cuts to their centre tap. Winograd's
-// tasks compute them one by one from the maps that they hold anyway.
+// With per-sample radii and an odd kernel of two rings, the few filters that a sample cuts to their centre tap.
+// Winograd's tasks compute them one by one from the maps that they hold anyway.
 #pragma once
 
 #include "dense.h"
@@ -8,7 +8,7 @@
 
 namespace sdc::winograd {
 
-inline bool has_short_filters(const Layer& l) { return l.per == Per::kSample && l.outer_ring() == 1; }
+inline bool has_short_filters(const Layer& l) { return l.per == Per::kSample && l.outer_ring() == 1 && l.taps() % 2; }
 
 // The scaled centre taps of every filter, with its channels side by side. Empty if no filter can be short.
 class CentreTaps {

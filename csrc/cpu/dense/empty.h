@@ -30,9 +30,10 @@ class EmptyWindows {
     const int outer = d.p.outer_ring(), height = tiling.down.size, width = tiling.across.size;
     // If every live radius is the largest, only windows that are empty throughout count.
     const int least = d.p.whole || (d.transposed && !reaches) ? outer : 0;
+    const Index strip = kStrip / width * width;
     pixels_.reserve(tiled.area() / 4);
-    for (Index left = tiled.cols.begin; left < tiled.cols.end; left += kStrip) {
-      const Span cols = tiled.cols & Span{left, left + kStrip}, existing = cols & results.cols;
+    for (Index left = tiled.cols.begin; left < tiled.cols.end; left += strip) {
+      const Span cols = tiled.cols & Span{left, left + strip}, existing = cols & results.cols;
       for (Index top = tiled.rows.begin; top < tiled.rows.end; top += height) {
         const Rect sources = tiling.sources({{top, top + height}, cols});
         Bits filled[kMostRows], anywhere = 0;
@@ -75,7 +76,7 @@ class EmptyWindows {
   }
 
  private:
-  // One for each pixel of a row, in a strip whose width is a multiple of every tile's and leaves room for the kernel.
+  // One for each pixel of a row, in a strip of whole tiles that leaves room for the kernel.
   using Bits = std::uint64_t;
   static constexpr Index kStrip = 48;
   static constexpr int kMostRows = 9;  // Of a tile's source.

@@ -89,7 +89,9 @@ class WinogradPlan : public Plan {
   }
 
  private:
-  static bool has_inner_pass(const Layer& l) { return l.per == Per::kSample && !winograd::has_short_filters(l); }
+  static bool has_inner_pass(const Layer& l) {
+    return l.per == Per::kSample && l.outer_ring() > 0 && !winograd::has_short_filters(l);
+  }
 
   void finish(const Problem& p, bool transposed, const winograd::Screen& screen) const {
     std::vector<int> radii;

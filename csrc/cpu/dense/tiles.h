@@ -290,17 +290,23 @@ const Transforms* transforms_of() {
 // error of a weight gradient would reach the tolerance on inputs with a large mean, so that pass takes 8 x 6.
 inline const Transforms* transforms_for(Index height, Index width, bool weight_gradient) {
   using None = Line<1, 1>;
+  using Seven = TwoLines<3, 4>;
   const auto is = [&](Index h, Index w) { return height == h && width == w; };
+  if (is(2, 2)) return transforms_of<Line<5, 2>, Line<5, 2>>();
   if (is(3, 3)) return transforms_of<Line<4, 3>, Line<4, 3>>();
+  if (is(4, 4)) return transforms_of<Line<3, 4>, Line<3, 4>>();
   if (is(5, 5) && weight_gradient) return transforms_of<Line<4, 5>, Line<2, 5>>();
   if (is(5, 5)) return transforms_of<Line<4, 5>, Line<4, 5>>();
-  if (is(7, 7)) return transforms_of<Line<3, 7>, Line<3, 7>>();
+  if (is(7, 7)) return transforms_of<Seven, Seven>();
   if (is(1, 3)) return transforms_of<None, Line<6, 3>>();
+  if (is(1, 4)) return transforms_of<None, Line<3, 4>>();
   if (is(1, 5)) return transforms_of<None, Line<4, 5>>();
-  if (is(1, 7)) return transforms_of<None, Line<3, 7>>();
+  if (is(1, 7)) return transforms_of<None, Seven>();
+  if (is(1, 9)) return transforms_of<None, TwoLines<4, 5>>();
+  if (is(1, 11)) return transforms_of<None, TwoLines<3, 6>>();
   if (is(3, 1)) return transforms_of<Line<6, 3>, None>();
   if (is(5, 1)) return transforms_of<Line<4, 5>, None>();
-  if (is(7, 1)) return transforms_of<Line<3, 7>, None>();
+  if (is(7, 1)) return transforms_of<Seven, None>();
   return nullptr;
 }
 

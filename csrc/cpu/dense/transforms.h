@@ -132,47 +132,49 @@ struct Line<1, 1> {
   using GatherKernel = Interpolate;
 };
 
-// Seven taps on one set of points would round too badly, so they are the sum of two 4-tap filters: taps 0 to 3, and a
-// zero followed by taps 4 to 6. That zero makes the second filter's first point zero, which leaves 11.
-template <>
-struct Line<3, 7> {
-  static constexpr int kResults = 3, kPoints = 11;
-  using Half = Line<3, 4>;
+// Many taps on one set of points would round too badly, so a longer filter is the sum of two of T taps: its first T,
+// and a zero followed by the others. That zero makes the second filter's first point zero, and it is left out.
+template <int M, int T>
+struct TwoLines {
+  using Half = Line<M, T>;
+  static constexpr int kTaps = 2 * T - 1, kShared = Half::kPoints - 1;
+  static constexpr int kResults = M, kPoints = 2 * kShared + 1;
 
   // From the two halves' inputs to the points.
-  template <class T>
+  template <class Transform>
   static SDC_INLINE void join(const Vec* first, const Vec* second, Vec* out) {
-    T::apply(second, out + 5);
-    T::apply(first, out);
+    Transform::apply(second, out + kShared);
+    Transform::apply(first, out);
   }
 
   struct Interpolate {
-    static constexpr int kIn = 9, kOut = kPoints;
-    static SDC_INLINE void apply(const Vec* in, Vec* out) { join<Half::Interpolate>(in, in + 3, out); }
+    static constexpr int kIn = M + kTaps - 1, kOut = kPoints;
+    static SDC_INLINE void apply(const Vec* in, Vec* out) { join<typename Half::Interpolate>(in, in + T - 1, out); }
   };
   struct EvaluateResults {
-    static constexpr int kIn = 3, kOut = kPoints;
-    static SDC_INLINE void apply(const Vec* in, Vec* out) { join<Half::EvaluateResults>(in, in, out); }
+    static constexpr int kIn = M, kOut = kPoints;
+    static SDC_INLINE void apply(const Vec* in, Vec* out) { join<typename Half::EvaluateResults>(in, in, out); }
   };
   struct EvaluateKernel {
-    static constexpr int kIn = 7, kOut = kPoints;
+    static constexpr int kIn = kTaps, kOut = kPoints;
     static SDC_INLINE void apply(const Vec* in, Vec* out) {
-      const Vec second[] = {Vec{}, in[4], in[5], in[6]};
-      join<Half::EvaluateKernel>(in, second, out);
+      Vec second[T] = {};
+      SDC_UNROLL for (int i = 1; i < T; ++i) second[i] = in[T - 1 + i];
+      join<typename Half::EvaluateKernel>(in, second, out);
     }
   };
   struct GatherResults {
-    static constexpr int kIn = kPoints, kOut = 3;
+    static constexpr int kIn = kPoints, kOut = M;
     static SDC_INLINE void apply(const Vec* in, Vec* out) {
-      Vec sums[6] = {in[0]};
-      SDC_UNROLL for (int i = 1; i < 6; ++i) sums[i] = in[i] + in[i + 5];
+      Vec sums[Half::kPoints] = {in[0]};
+      SDC_UNROLL for (int i = 1; i < Half::kPoints; ++i) sums[i] = in[i] + in[i + kShared];
       Half::GatherResults::apply(sums, out);
     }
   };
   struct GatherKernel {
-    static constexpr int kIn = kPoints, kOut = 7;
+    static constexpr int kIn = kPoints, kOut = kTaps;
     static SDC_INLINE void apply(const Vec* in, Vec* out) {
-      Half::GatherKernel::apply(in + 5, out + 3);
+      Half::GatherKernel::apply(in + kShared, out + T - 1);
       Half::GatherKernel::apply(in, out);  // Overwrites the gradient of the zero.
     }
   };

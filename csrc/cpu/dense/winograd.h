@@ -112,7 +112,7 @@ class Pass {
 
   // The multiplications for one result of one connection.
   double products(int radius) const {
-    const auto live = [&](const TileAxis& axis) { return axis.points - (radius < axis.kernel / 2 ? 2.0 : 0.0); };
+    const auto live = [&](const TileAxis& axis) { return axis.points - (radius < (axis.kernel - 1) / 2 ? 2.0 : 0.0); };
     return radius < 0 ? 0 : live(tiling_.down) * live(tiling_.across) / (tiling_.down.size * tiling_.across.size);
   }
 

@@ -15,10 +15,12 @@ from sdc_fast.backends.cpu import direct_planar
 from sdc_fast.backends.cpu.work import CACHED_WEIGHTS, Counts, Work
 
 # For each kernel, the results and the points of a Winograd tile along each axis, as in csrc/cpu/dense/tiles.h.
-_LINES = {1: (1, 1), 3: (6, 8), 5: (4, 8), 7: (3, 11)}
+_LINES = {1: (1, 1), 2: (5, 6), 3: (6, 8), 4: (3, 6), 5: (4, 8), 7: (3, 11), 9: (4, 15), 11: (3, 15)}
 _TILES: dict[Sizes, tuple[tuple[int, int], ...]] = {
     (3, 3): ((4, 6), (4, 6)),
-    **{(h, w): (_LINES[h], _LINES[w]) for h, w in ((5, 5), (7, 7), (1, 3), (1, 5), (1, 7), (3, 1), (5, 1), (7, 1))},
+    **{(size, size): (_LINES[size], _LINES[size]) for size in (2, 4, 5, 7)},
+    **{(1, size): (_LINES[1], _LINES[size]) for size in (3, 4, 5, 7, 9, 11)},
+    **{(size, 1): (_LINES[size], _LINES[1]) for size in (3, 5, 7)},
 }
 _WEIGHT_GRADIENT_TILES = {**_TILES, (5, 5): ((4, 8), (2, 6))}
 # `direct` reads so many float32 planes where they lie.
@@ -46,7 +48,7 @@ def _suits_winograd(p: Problem) -> bool:
 
 def _has_inner_pass(p: Problem) -> bool:
     """Say whether a direct sum follows Winograd's, for the filters that a sample cuts short."""
-    return p.per == "sample" and p.outer_ring > 1
+    return p.per == "sample" and max(p.kernel_size) > 3
 
 
 def _shared(p: Problem, w: Work) -> dict[str, float]:

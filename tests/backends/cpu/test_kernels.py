@@ -11,7 +11,7 @@ from tests import harness
 from tests.harness import Case
 
 
-@pytest.mark.parametrize("kernel", [3, 5, 7])
+@pytest.mark.parametrize("kernel", [(2, 2), (3, 3), (4, 4), (5, 5), (7, 7), (1, 9), (1, 11)], ids=str)
 @pytest.mark.parametrize("mean", [0.0, 1000.0])
 @pytest.mark.parametrize(
     "case",
@@ -19,7 +19,8 @@ from tests.harness import Case
     ids=["many channels", "many pixels"],
 )
 def test_long_sums_and_large_means_stay_within_tolerance(case, mean, kernel):
-    assert "winograd" in harness.check_variants("cpu", case.but(kernel=kernel, padding=kernel // 2, mean=mean))
+    padding = tuple(size // 2 for size in kernel)
+    assert "winograd" in harness.check_variants("cpu", case.but(kernel=kernel, padding=padding, mean=mean))
 
 
 @pytest.mark.parametrize("groups", [1, 8])
