@@ -2,10 +2,10 @@
 #pragma once
 
 #include "bias.h"
-#include "per_sample.h"
+#include "direct/per_sample.h"
 #include "planar/convolve.h"
 #include "planar/gradient.h"
-#include "winograd.h"
+#include "winograd/gradient.h"
 
 namespace sdc {
 
@@ -80,7 +80,7 @@ class WinogradPlan : public Plan {
     winograd::Screen screen(p);
     const bool same_tiles = p.dw.data && &for_weight_ == &for_maps_;
     if (p.dx.data && !same_tiles) winograd::Pass(p, for_maps_, true, screen).convolve();
-    if (p.dw.data) winograd::Pass(p, for_weight_, true, screen).gradients(p.dx.data && same_tiles);
+    if (p.dw.data) winograd::GradientPass(p, for_weight_, screen).run(p.dx.data && same_tiles);
     if (p.dx.data) finish(p, true, screen);
     if (!p.dw.data) return;
     if (screen.refuses_weight_gradient()) return exact_.weight_gradient(p);

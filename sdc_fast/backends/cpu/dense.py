@@ -14,7 +14,7 @@ from sdc_fast.backends.base import ceil_div
 from sdc_fast.backends.cpu import direct_planar
 from sdc_fast.backends.cpu.work import CACHED_WEIGHTS, Counts, Work
 
-# For each kernel, the results and the points of a Winograd tile along each axis, as in csrc/cpu/dense/tiles.h.
+# For each kernel, the results and the points of a Winograd tile along each axis, as in winograd/tiles.h.
 _LINES = {1: (1, 1), 2: (5, 6), 3: (6, 8), 4: (3, 6), 5: (4, 8), 7: (3, 11), 9: (4, 15), 11: (3, 15)}
 _TILES: dict[Sizes, tuple[tuple[int, int], ...]] = {
     (3, 3): ((4, 6), (4, 6)),
@@ -158,7 +158,7 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
     forward, backward = _points(p, tile, p.out_size), _points(p, tile, p.in_size)
     for_weight = _points(p, _WEIGHT_GRADIENT_TILES[p.kernel_size], p.in_size)
     kernels = p.groups * math.prod(points for _, points in tile)
-    # Up to four tiles multiply their weights as they transform them, as in csrc/cpu/dense/few_tiles.h.
+    # Up to four tiles multiply their weights as they transform them, as in winograd/few_tiles.h.
     few_tiles = w.lanes == 16 and p.kernel_size == (3, 3) and forward <= 4 * kernels
     axes = zip(p.dilation, p.in_size, p.kernel_size, strict=True)
     sheets = p.batch * p.groups * math.prod(min(d, size) for d, size, k in axes if k > 1)

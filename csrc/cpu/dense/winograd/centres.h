@@ -2,7 +2,7 @@
 // Winograd's tasks compute them one by one from the maps that they hold anyway.
 #pragma once
 
-#include "dense.h"
+#include "../dense.h"
 #include "peaks.h"
 #include "tiles.h"
 

@@ -2,7 +2,7 @@
 // sorting channels-last maps would take longer than transforming them.
 #pragma once
 
-#include "dense.h"
+#include "../dense.h"
 
 namespace sdc::winograd {
 

@@ -8,8 +8,8 @@
 // filters that end there are dropped.
 #pragma once
 
+#include "../tasks.h"
 #include "phase_plan.h"
-#include "tasks.h"
 
 namespace sdc::direct {
 

@@ -2,7 +2,7 @@
 // because a few of their values dwarf the rest.
 #pragma once
 
-#include "dense.h"
+#include "../dense.h"
 #include "peaks.h"
 #include "tiles.h"
 

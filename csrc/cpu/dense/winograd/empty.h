@@ -1,7 +1,7 @@
 // Winograd's guard for exact zeros. From the peaks of a region it finds the results that read nothing but zeros.
 #pragma once
 
-#include "dense.h"
+#include "../dense.h"
 #include "peaks.h"
 #include "tiles.h"
 

@@ -2,7 +2,7 @@
 // channel under one tap. Tables hold the offsets of both, so the same loop reads and writes every layout.
 #pragma once
 
-#include "gemm.h"
+#include "../gemm.h"
 
 namespace sdc::direct {
 

@@ -2,7 +2,7 @@
 // and pixels are summed over. Pairs of bfloat16 hold the same pixel of two samples, which then count as one image.
 #pragma once
 
-#include "direct.h"
+#include "convolve.h"
 
 namespace sdc::direct {
 

@@ -1,8 +1,8 @@
 // How Winograd's algorithm cuts maps into tiles, and the transforms of whole regions of them.
 #pragma once
 
-#include "../core/pack.h"
-#include "gemm.h"
+#include "../../core/pack.h"
+#include "../gemm.h"
 #include "transforms.h"
 
 namespace sdc::winograd {

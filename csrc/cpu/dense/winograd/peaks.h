@@ -1,7 +1,7 @@
 // The largest magnitude over the channels of each pixel, which is all that Winograd's guard needs to know of most data.
 #pragma once
 
-#include "../core/guard.h"
+#include "../../core/guard.h"
 
 namespace sdc::winograd {
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "../core/pack.h"
+#include "../../core/pack.h"
 
 namespace sdc::direct {
 

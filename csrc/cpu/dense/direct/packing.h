@@ -1,7 +1,7 @@
 // What one step of a direct convolution's sum is, and how a panel of weights is packed for it.
 #pragma once
 
-#include "dense.h"
+#include "../dense.h"
 #include "pixels.h"
 
 namespace sdc::direct {

@@ -8,7 +8,7 @@
 // Lagrange polynomials, whose denominators `normalise` supplies. Each pair of points shares its even and odd parts.
 #pragma once
 
-#include "../core/simd.h"
+#include "../../core/simd.h"
 
 namespace sdc {
 

@@ -4,7 +4,7 @@
 // of one row of points, for every tile, fill the registers, and each weight is transformed on its way to them.
 #pragma once
 
-#include "dense.h"
+#include "../dense.h"
 #include "tiles.h"
 
 namespace sdc::winograd {
