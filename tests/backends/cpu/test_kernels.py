@@ -11,7 +11,17 @@ from tests import harness
 from tests.harness import Case
 
 
-@pytest.mark.parametrize("kernel", [(2, 2), (3, 3), (4, 4), (5, 5), (7, 7), (1, 9), (1, 11)], ids=str)
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        (3, 3),
+        (5, 5),
+        (7, 7),
+        (1, 11),
+        *(pytest.param(size, marks=pytest.mark.exhaustive) for size in ((2, 2), (4, 4), (1, 9))),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("mean", [0.0, 1000.0])
 @pytest.mark.parametrize(
     "case",
