@@ -85,6 +85,11 @@ def _slow_paths(p: Problem, w: Work, lanes: int) -> dict[str, float]:
         "dilated, padded": dilated and padded,
         "wide": p.kernel_size[-1] > 3,
         "long stride": max(p.stride) > 2,
+        "dilated, strided": dilated and max(p.stride) > 1,
+        # It reorders planes into blocks of 4, 8 or 16 channels, and cannot fill up the last block of each group.
+        "planes": not p.channels_last,
+        "ragged planes": not p.channels_last and is_ragged(p, lanes),
+        "unblocked planes": not p.channels_last and is_ragged(p, 4),
     }
     work = {"column": w.outputs * p.taps * w.channels, "matrix": p.batch * p.groups}
     return {f"{reason} {kind}": count * holds for reason, holds in reasons.items() for kind, count in work.items()}
