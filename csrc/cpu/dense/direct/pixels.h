@@ -48,6 +48,10 @@ __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span)
     const float* rows[Rows];
     SDC_UNROLL for (int row = 0; row < Rows; ++row) rows[row] = opaque(p.source + pixels[row].source);
     const float* next = p.source + pixels[std::min<Index>(Rows, p.pixels + span.end - pixels - 1)].source;
+    SDC_UNROLL for (int row = 0; row < Rows; ++row) {  // Results written in place may lie beyond the caches.
+      const float* result = p.result + pixels[row].result;
+      SDC_UNROLL for (int i = 0; i < Vectors * kLanes; i += kLineFloats) __builtin_prefetch(result + i);
+    }
     Sums sums;
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
       const Index *step = p.steps + run->a, *last = step + run->depth - 1;
@@ -56,7 +60,7 @@ __attribute__((noinline)) void multiply_pixels(const PixelProduct& p, Span span)
         return [&, offset = step[i]](int row) SDC_LAMBDA { return rows[row] + offset; };
       };
       SDC_ROLLED for (; step < last; step += 2, b += 2 * kPanel) {
-        if (Vectors == 2) __builtin_prefetch(next + step[p.fetches]);
+        __builtin_prefetch(next + step[p.fetches]);
         if constexpr (std::is_same_v<Sums, Tile<Rows, Vectors, Pairs>>) {
           sums.add_step(at(0), b), sums.add_step(at(1), b + kPanel);
         } else {
