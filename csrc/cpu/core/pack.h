@@ -66,10 +66,15 @@ struct Maps {
   Maps within(Rect part) const { return {at(part.rows.begin, part.cols.begin), part, row, pixel, block}; }
   Maps shifted(Index floats) const { return {data + floats, rect, row, pixel, block}; }
 
-  void fill_lane(Index lane, float value) const {
-    for (Index y = 0; y < rect.rows.size(); ++y) {
-      float* to = data + y * row + lane / kLanes * block + lane % kLanes;
-      for (Index x = 0; x < rect.cols.size(); ++x) to[x * pixel] = value;
+  // Keeps the marked bits of the first block, and sets those of `others`.
+  void keep_bits(IntVec kept, Vec others = Vec{}) const {
+    if (!any(~kept)) return;
+    const Maps m = *this;  // A local copy cannot alias the stores.
+    for (Index y = 0; y < m.rect.rows.size(); ++y) {
+      float* at = m.data + y * m.row;
+      for (Index x = m.rect.cols.size(); x > 0; --x, at += m.pixel) {
+        store(at, (load<IntVec>(at) & kept) | bits_as<IntVec>(others));
+      }
     }
   }
 };

@@ -90,20 +90,19 @@ class Dense {
     return radii;
   }
 
-  // Replaces with their bias, or with zero, the maps of the filters to which this sample gives a radius below `ring`.
-  // Other kinds of radii need that only for filters with no taps, whose gradient overflows in float16.
+  // Marks those of a block of filters that keep this ring in this sample. Other kinds of radii drop only filters with
+  // no taps, whose gradient overflows in float16.
+  IntVec kept_filters(Index group, Index sample, int ring, Index slot) const {
+    return sample_radii(group, sample, slot) >= (p.per == Per::kSample ? ring : 0);
+  }
+
+  // Replaces the maps of the others with their bias, or with zero.
   void drop_filters(Index group, Index sample, int ring, Span slots, const Maps& maps,
                     const float* bias = nullptr) const {
     if (!drops_filters()) return;
     for (Index lane = 0; lane < std::min(slots.end, p.group_filters) - slots.begin; lane += kLanes) {
-      const IntVec kept = sample_radii(group, sample, slots.begin + lane) >= (p.per == Per::kSample ? ring : 0);
-      if (!any(~kept)) continue;
-      const Vec other = bias ? load(bias + lane) : Vec{};
-      const Maps block = maps.shifted(lane / kLanes * maps.block);
-      for (Index y = 0; y < block.rect.rows.size(); ++y) {
-        float* at = block.data + y * block.row;
-        for (Index x = block.rect.cols.size(); x > 0; --x, at += block.pixel) store(at, kept ? load(at) : other);
-      }
+      const IntVec kept = kept_filters(group, sample, ring, slots.begin + lane);
+      maps.shifted(lane / kLanes * maps.block).keep_bits(kept, bias ? keep(~kept, load(bias + lane)) : Vec{});
     }
   }
 

@@ -83,7 +83,7 @@ def _multiplies_pairs() -> bool:
 
 
 def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
-    lanes, packings, shares_rings = w.lanes, p.batch if by_sample else 1, p.per == "sample" and not by_sample
+    lanes, packings = w.lanes, p.batch if by_sample else 1
     # A region copies its halo too. The weight gradient's are about 11 pixels a side.
     axes = zip(p.kernel_size, p.dilation, p.stride, p.out_size, strict=True)
     halo = math.prod(min(k, 1 + d * (k - 1) / (11 * s)) if size > 11 else 1 for k, d, s, size in axes)
@@ -94,8 +94,8 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
     # A step of bfloat16 pairs takes two channels, two filters or, in the weight gradient, two samples.
     pairs = p.dtype == torch.bfloat16 and lanes == 16 and _multiplies_pairs()
     channel_pairs = pairs and w.channels > 1 and not filter_dots
-    filter_pairs = pairs and w.filters > 1 and not channel_dots and not shares_rings
-    sample_pairs = pairs and p.batch > 1 and p.per != "sample"
+    filter_pairs = pairs and w.filters > 1 and not channel_dots
+    sample_pairs = pairs and p.batch > 1 and not by_sample
     channels, filters = ceil_div(w.channels, 1 + channel_pairs), ceil_div(w.filters, 1 + filter_pairs)
     copies_x, copies_dy = (
         not (p.channels_last and count % 2 == 0)

@@ -43,6 +43,7 @@ CASES = [
     DENSE.but(dtype=torch.bfloat16, batch=3, channels=6, filters=14, radius=1, **LAST),  # Pairs, where they lie.
     DENSE.but(dtype=torch.bfloat16, channels=10, filters=70, groups=2, kernel=5, radius=0.5, **LAST),  # Odd pairs.
     DENSE.but(dtype=torch.bfloat16, channels=7, filters=9, size=(3, 2), layout="strided", gradient_layout="expanded"),
+    DENSE.but(dtype=torch.bfloat16, batch=3, per="sample", kernel=5, size=(3, 4)),  # Halves of pairs are dropped.
     DENSE.but(dtype=torch.float16, **LAST),
     DENSE.but(batch=1, channels=300, filters=5, size=3),  # Sums of several runs.
     DENSE.but(batch=1, channels=5, filters=300, size=3),

@@ -166,6 +166,24 @@ class Pass {
     }
   }
 
+  // Follows the copy of the output gradient with one for each further round. Each lacks the filters that end before it.
+  void copy_for_rounds(const PanelTask& task, const Layout& layout, Index filters, float* to) const {
+    const Span images = task.region.images;
+    for (Index round = 0; round < rounds(p_); ++round) {
+      if (round) std::copy_n(to - images.size() * layout.image, images.size() * layout.image, to);
+      for (Index image = images.begin; image < images.end; ++image, to += layout.image) {
+        if (!packing_.pairs) d_.drop_filters(task.group, image, round, {0, filters}, layout.maps(to));
+        for (Index slot = 0; packing_.pairs && slot < filters; slot += 2 * kLanes) {
+          const auto kept = [&](Index first) {
+            return pair_neighbours(bits_as<Vec>(d_.kept_filters(task.group, image, round, first)));
+          };
+          const decltype(kept(0)) halves[] = {kept(slot), kept(slot + kLanes)};
+          layout.maps(to + slot / 2).keep_bits(load<IntVec>(halves));
+        }
+      }
+    }
+  }
+
   void run(const PanelTask& task, const Panels& weights, std::optional<RegionPlan>& plan) const {
     const Problem& p = d_.p;
     const Index group = task.group;
@@ -185,14 +203,7 @@ class Pass {
     const Scratch copy({copies(p, d_.transposed), copy_floats}), staged({!in_place, images.size(), target.image});
     const Scratch bias({held, kPanel}), own({!weights, panel_floats_});
     const float* source = plan->source.load(d_.source, images, sources, copy);
-    for (Index round = 0; d_.transposed && d_.drops_filters() && round < rounds(p); ++round) {
-      float* to = copy + round * copy_floats;
-      if (round) std::copy_n(to - copy_floats, copy_floats, to);
-      for (Index i = 0; i < images.size(); ++i) {
-        d_.drop_filters(group, images.begin + i, round, {0, sources.count},
-                        plan->source.maps(to + i * plan->source.image));
-      }
-    }
+    if (d_.transposed && d_.drops_filters()) copy_for_rounds(task, plan->source, sources.count, copy);
     const auto staged_maps = [&](Index i) {
       return Maps::by_pixel(staged + i * target.image, target.rect, target.pixel);
     };

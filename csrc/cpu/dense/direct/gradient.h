@@ -9,9 +9,7 @@ namespace sdc::direct {
 constexpr Index kGradientPixels = 128;  // So many of both operands stay in the L1 cache.
 constexpr Index kGradientSide = 256;    // Repays copying both operands for each block of the weight gradient.
 
-inline bool pairs_samples(const Layer& l) {
-  return l.dtype == Dtype::kBfloat16 && multiplies_pairs() && l.batch > 1 && l.per != Per::kSample;
-}
+inline bool pairs_samples(const Layer& l) { return l.dtype == Dtype::kBfloat16 && multiplies_pairs() && l.batch > 1; }
 
 // Sums one block.
 class GradientTask {
@@ -59,7 +57,9 @@ class GradientTask {
     for (Index round = 0; round < rounds(p_); ++round) {
       if (p_.per == Per::kSample) {
         for_each_panel([&, first = block_.slots().begin](Index image, Span lanes, const Maps& maps) {
-          d_.drop_filters(block_.group, image, round, {first + lanes.begin, first + lanes.end}, maps);
+          for (Index lane = lanes.begin; lane < lanes.end; lane += kLanes) {
+            maps.shifted(lane - lanes.begin).keep_bits(kept_filters(image, round, first + lane));
+          }
         });
       }
       const Span rings = rings_of_round(p_, round);
@@ -90,6 +90,14 @@ class GradientTask {
       store(to + i, pair_lanes(load(to + i), alone ? Vec{} : load(second + i)));
   }
 
+  // Marks the bits of a block of filters that keep this ring in this image.
+  IntVec kept_filters(Index image, int ring, Index slot) const {
+    const auto of = [&](Index sample) {
+      return d_.kept_filters(block_.group, std::min(sample, p_.batch - 1), ring, slot);
+    };
+    return pairs_ ? (of(2 * image) & 0xffff) | (of(2 * image + 1) & ~0xffff) : of(image);
+  }
+
   void expect(const Region& region) {
     const Rect read{p_.down.forward(region.rect.rows).sources(), p_.across.forward(region.rect.cols).sources()};
     const bool dense = read.area() <= 2 * p_.taps() * region.rect.area();  // Not so under a large dilation or stride.
@@ -112,7 +120,10 @@ class GradientTask {
   Layout layout(const Phase& down, const Phase& across) const {
     const Rect bounds = p_.x.bounds(), read{down.sources(), across.sources()},
                held = joins_taps_ ? read : read & bounds;
-    if (readable_in_place(p_.x, channels_) && held == (read & bounds) && (joins_taps_ || p_.x.channel == 1)) {
+    // Pixels this far apart crowd into a few sets of the caches, and every tap would fetch them anew.
+    const bool crowded = p_.taps() > 1 && p_.x.pixel * across.stride % 512 == 0;
+    if (!crowded && readable_in_place(p_.x, channels_) && held == (read & bounds) &&
+        (joins_taps_ || p_.x.channel == 1)) {
       return Layout(p_.x);
     }
     return Layout(Stretches(&down, 1, bounds.rows, held.rows), Stretches(&across, 1, bounds.cols, held.cols),
