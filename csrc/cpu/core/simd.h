@@ -142,10 +142,15 @@ SDC_INLINE Vec permute(Vec low, Vec high, IntVec picks) {
 #endif
 }
 
-// `stream` writes a whole, aligned cache line past the caches, so that it is not read first. `end_streams` must follow.
+// `stream` writes an aligned vector past the caches, so that its line is not read first. The rest of that line should
+// follow at once, and `end_streams` must in the end.
 #if defined(__AVX512F__) && !defined(SDC_LANES)
 constexpr bool kCanStream = true;
 SDC_INLINE void stream(float* to, Vec value) { _mm512_stream_ps(to, value); }
+SDC_INLINE void end_streams() { _mm_sfence(); }
+#elif defined(__AVX2__) && !defined(SDC_LANES)
+constexpr bool kCanStream = true;
+SDC_INLINE void stream(float* to, Vec value) { _mm256_stream_ps(to, value); }
 SDC_INLINE void end_streams() { _mm_sfence(); }
 #else
 constexpr bool kCanStream = false;

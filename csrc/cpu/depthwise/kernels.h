@@ -11,6 +11,24 @@ inline std::int32_t largest_lane(IntVec values) {
   return largest;
 }
 
+// In float16 the gradient of a filter with no taps overflows, and zero times that is NaN. So those lanes are zeroed.
+inline bool must_drop_lanes(const View& dy, IntVec radii) { return dy.dtype == Dtype::kFloat16 && any(radii < 0); }
+
+inline void drop_lanes(const Maps& dy, IntVec radii) {
+  for (Index y = dy.rect.rows.begin; y < dy.rect.rows.end; ++y) {
+    for (Index x = dy.rect.cols.begin; x < dy.rect.cols.end; ++x)
+      store(dy.at(y, x), keep(radii >= 0, load(dy.at(y, x))));
+  }
+}
+
+// Adds `from` to `to`, and zeroes it.
+inline void move_sums(float* from, float* to, Index floats) {
+  for (Index i = 0; i < floats; i += kLanes) {
+    store(to + i, load(to + i) + load(from + i));
+    store(from + i, Vec{});
+  }
+}
+
 // They are held as [block][filter]([channel][tap][kLanes], then the bias).
 class Kernels {
  public:
@@ -37,7 +55,7 @@ class Kernels {
 
   // The radii of one filter of each group in a block. `radius` takes the filter's number in the layer.
   template <class Radius>
-  IntVec radii(Index b, Index i, Radius radius) const {
+  __attribute__((noinline)) IntVec radii(Index b, Index i, Radius radius) const {
     const Channels filters = members(p.group_filters, i).part({b * kLanes, (b + 1) * kLanes});
     std::int32_t found[kLanes];
     for (Index lane = 0; lane < kLanes; ++lane) found[lane] = lane < filters.count ? radius(filters[lane]) : -1;
@@ -45,7 +63,7 @@ class Kernels {
   }
 
   // The filter's radii in this sample, each the largest over its connections.
-  IntVec radii_in(Index sample, Index b, Index i) const {
+  SDC_INLINE IntVec radii_in(Index sample, Index b, Index i) const {
     const bool own = p.per == Per::kSample || p.radius_count() == p.filters();
     if (p.radii && own && groups_.consecutive() && p.group_filters == 1 && (b + 1) * kLanes <= groups_.count) {
       return sdc::load<IntVec>(p.radii + (p.per == Per::kSample ? sample * p.groups : 0) + groups_.first + b * kLanes);
@@ -75,15 +93,33 @@ class Kernels {
 
   // Copies the kernels with the taps that are dead in this sample zeroed.
   void select_sample(Index sample, const float* from, float* to) const {
-    for (Index b = 0; b < blocks(); ++b) {
-      for (Index i = 0; i < p.group_filters; ++i, from += kLanes, to += kLanes) {
-        const IntVec radius = radii_in(sample, b, i);
-        for (Index channel = 0, taps = p.taps(); channel < p.group_channels; ++channel) {
-          for (Index tap = 0; tap < taps; ++tap, from += kLanes, to += kLanes) {
-            sdc::store(to, keep(radius >= taps_.ring(tap), sdc::load(from)));
-          }
-        }
-        sdc::store(to, sdc::load(from));
+    for_each_vector(sample,
+                    [=](Index at, IntVec live) SDC_LAMBDA { store(to + at, keep(live, sdc::load(from + at))); });
+  }
+
+  // The kernels as this sample sees them. If samples differ, they are copied to `room`.
+  float* of_sample(Index sample, float* kernels, float* room) const {
+    if (p.per != Per::kSample) return kernels;
+    select_sample(sample, kernels, room);
+    return room;
+  }
+
+  // Moves the recent sums of the weight gradient to the total, without the taps that are dead in this sample.
+  void collect(Index sample, float* recent, float* total) const {
+    if (p.per != Per::kSample) return move_sums(recent, total, floats());
+    for_each_vector(sample, [=](Index at, IntVec live) SDC_LAMBDA {
+      store(total + at, sdc::load(total + at) + keep(live, sdc::load(recent + at)));
+      store(recent + at, Vec{});
+    });
+  }
+
+  // Prepares a sample's staged output gradient for the input gradient. The filters of a group lie `plane` apart.
+  void drop_empty_filters(Index sample, const Maps& dy, Index plane) const {
+    if (p.dtype != Dtype::kFloat16 || !p.radii) return;
+    for (Index i = 0; i < p.group_filters; ++i) {
+      for (Index b = 0; b < blocks(); ++b) {
+        const IntVec radii = radii_in(sample, b, i);
+        if (must_drop_lanes(p.y, radii)) drop_lanes(dy.shifted(i * plane + b * dy.block), radii);
       }
     }
   }
@@ -93,6 +129,21 @@ class Kernels {
  private:
   Maps weights(float* data, Index i) const { return {data + i * filter, p.w.bounds(), kernel, kLanes, block}; }
   Maps biases(float* data, Index i) const { return {bias_of(data, i), p.bias.bounds(), 0, 0, block}; }
+
+  // Calls `f(offset, lanes that are live in this sample)` for each tap and each bias.
+  template <class F>
+  SDC_INLINE void for_each_vector(Index sample, F f) const {
+    const Index taps = p.taps(), channels = p.group_channels;
+    for (Index b = 0, at = 0; b < blocks(); ++b) {
+      for (Index i = 0; i < p.group_filters; ++i, at += kLanes) {
+        const IntVec radius = radii_in(sample, b, i);
+        for (Index channel = 0; channel < channels; ++channel) {
+          for (Index tap = 0; tap < taps; ++tap, at += kLanes) f(at, radius >= taps_.ring(tap));
+        }
+        f(at, ~IntVec{});
+      }
+    }
+  }
 
   void select(float* data) const {
     if (!p.radii && !p.scale) return;
@@ -111,13 +162,5 @@ class Kernels {
   const Taps& taps_;
   const Channels groups_;
 };
-
-// Adds `from` to `to`, and zeroes it.
-inline void move_sums(float* from, float* to, Index floats) {
-  for (Index i = 0; i < floats; i += kLanes) {
-    store(to + i, load(to + i) + load(from + i));
-    store(from + i, Vec{});
-  }
-}
 
 }  // namespace sdc

@@ -13,8 +13,8 @@ inline Maps cropped(const Maps& maps, Rect rect) {
 class Patch {
  public:
   // A lane stands for a group of `planes` channels, the first of which `channels` names. If they are whole units of
-  // a shuffle's order, that moves them.
-  Patch(const View& view, Channels channels, Rect rect, Index planes = 1, bool may_stay = true,
+  // a shuffle's order, that moves them. There is room for so many images at once.
+  Patch(const View& view, Channels channels, Rect rect, Index images = 1, Index planes = 1, bool may_stay = true,
         const Shuffle* shuffle = nullptr)
       : view_(view),
         channels_(channels),
@@ -24,7 +24,7 @@ class Patch {
         stays_(may_stay && usable_in_place(view, channels)),
         block_(spread(rect_.area() * kLanes)),
         plane_(checked_size({channels.blocks(), block_})),
-        staged_({!stays_, planes, plane_}) {
+        staged_({!stays_, images, planes, plane_}) {
     // The planes of small groups that lie side by side are dealt out in one copy, which shuffles whole vectors.
     if (planes == 1 || planes > kLanes || !view.interleaved() || channels.order || channels.count % kLanes) return;
     dealt_.resize(planes * channels.count);
@@ -35,7 +35,9 @@ class Patch {
 
   bool stays() const { return stays_; }
   Index plane() const { return plane_; }
+  Index image() const { return stays_ ? view_.image : planes_ * plane_; }
 
+  // Those of the first image that is loaded or stored.
   Maps maps(Index image, Index plane = 0) const {
     if (stays_) return cropped(in_place(view_, image, channels_), rect_);
     return {staged_ + plane * plane_, rect_, rect_.cols.size() * kLanes, kLanes, block_};
@@ -47,20 +49,24 @@ class Patch {
     return all.shifted(block * all.block);
   }
 
-  void load(Index image) const {
-    shuffle_ ? shuffle_->copy<false>(view_, image, channels_, maps(image)) : copy(image, load_maps);
-  }
-  void store(Index image) const {
-    shuffle_ ? shuffle_->copy<true>(view_, image, channels_, maps(image)) : copy(image, store_maps);
-  }
+  void load(Span images) const { copy<false>(images); }
+  void store(Span images) const { copy<true>(images); }
+  void load(Index image) const { load(Span{image, image + 1}); }
+  void store(Index image) const { store(Span{image, image + 1}); }
 
  private:
-  template <class Move>
-  void copy(Index image, Move move) const {
-    if (stays_) return;
+  template <bool Store>
+  void copy(Span images) const {
+    for (Index i = 0; i < images.size() && !stays_; ++i) copy<Store>(images.begin + i, maps(0).shifted(i * image()));
+  }
+
+  template <bool Store>
+  void copy(Index image, const Maps& staged) const {
+    if (shuffle_) return shuffle_->copy<Store>(view_, image, channels_, staged);
+    const auto move = Store ? store_maps : load_maps;
     const auto [first, count, order, step] = channels_;
-    if (!dealt_.empty()) return move(view_, image, {first, planes_ * count, dealt_.data()}, maps(image));
-    for (Index i = 0; i < planes_; ++i) move(view_, image, {first + i, count, order, step}, maps(image, i));
+    if (!dealt_.empty()) return move(view_, image, {first, planes_ * count, dealt_.data()}, staged);
+    for (Index i = 0; i < planes_; ++i) move(view_, image, {first + i, count, order, step}, staged.shifted(i * plane_));
   }
 
   const View& view_;
@@ -73,15 +79,5 @@ class Patch {
   const Scratch staged_;
   std::vector<int> dealt_;
 };
-
-// In float16 the gradient of a filter with no taps overflows, and zero times that is NaN. So those lanes are zeroed.
-inline bool must_drop_lanes(const View& dy, IntVec radii) { return dy.dtype == Dtype::kFloat16 && any(radii < 0); }
-
-inline void drop_lanes(const Maps& dy, IntVec radii) {
-  for (Index y = dy.rect.rows.begin; y < dy.rect.rows.end; ++y) {
-    for (Index x = dy.rect.cols.begin; x < dy.rect.cols.end; ++x)
-      store(dy.at(y, x), keep(radii >= 0, load(dy.at(y, x))));
-  }
-}
 
 }  // namespace sdc

@@ -28,7 +28,7 @@ class Prefetcher {
   };
 
   // Forgets what has not been fetched.
-  void clear() { count_ = current_ = left_ = lines_ = due_ = 0; }
+  void clear() { count_ = current_ = left_ = lines_ = 0; }
 
   bool idle() const { return current_ == count_ && !left_; }
 
@@ -45,6 +45,15 @@ class Prefetcher {
     const Index offset =
         image * view.image + channels.first * view.channel + rows.begin * view.row + cols.begin * view.pixel;
     add(view.at(offset), loops[0].count * bytes, loops[1], loops[2]);
+  }
+
+  // The same for several images. Only whole ones that adjoin can be queued together.
+  void add(View view, Span images, Channels channels, Rect rect) {
+    if (images.size() > 1) {
+      if (view.image != view.height * view.row) return;
+      rect.rows = {0, view.height *= images.size()};
+    }
+    add(view, images.begin, channels, rect);
   }
 
   // Queues a run of bytes at each step of two loops.
@@ -69,26 +78,22 @@ class Prefetcher {
   void spread_over(Index work) { rate_ = ceil_div(lines_ << 8, std::max<Index>(work, 1)); }
 
   // Called for each piece of work.
-  SDC_INLINE void advance(Index work) { fetch_now((work * rate_ + 255) >> 8); }
+  SDC_INLINE void advance(Index work) { fetch_now(lines_for(work)); }
 
-  // The same for a kernel that can spread this many adjacent lines over the work, since a burst of prefetches holds up
-  // the loads behind it. Returns the first of them for `fetch`, or null if they are not due or not adjacent.
-  SDC_INLINE const char* claim(Index work, Index lines) {
-    if ((due_ += work * rate_) <= 0) return nullptr;
-    if (__builtin_expect(left_ < lines || step_ != kLineBytes || due_ > lines << 9, 0)) return catch_up(), nullptr;
-    due_ -= lines << 8, left_ -= lines;
+  // The same for a kernel that can spread adjacent lines over the work, since a burst of prefetches holds up the loads
+  // behind it. Returns the first of the `lines_for(work)` that it should fetch, or null if they are not adjacent.
+  SDC_INLINE const char* claim(Index work) {
+    const Index lines = lines_for(work);
+    if ((!left_ && !next_run()) || left_ < lines || step_ != kLineBytes) return nullptr;
+    left_ -= lines;
     return std::exchange(at_, at_ + lines * kLineBytes);
   }
 
-  template <int Lines>
-  static SDC_INLINE const char* fetch(const char* first) {
-    SDC_UNROLL for (int i = 0; i < Lines; ++i) __builtin_prefetch(first + i * kLineBytes, 0, 2);
-    return first + Lines * kLineBytes;
-  }
+  Index lines_for(Index work) const { return (work * rate_ + 255) >> 8; }
 
- private:
   static constexpr Index kLineBytes = kLineFloats * sizeof(float);
 
+ private:
   struct Box {
     const char* first;
     Loop loops[3];
@@ -105,12 +110,6 @@ class Prefetcher {
     }
   }
 
-  __attribute__((noinline)) void catch_up() {
-    fetch_now((due_ + 255) >> 8);
-    due_ = 0;
-    if (idle()) rate_ = 0;
-  }
-
   bool next_run() {
     if (current_ == count_) return false;
     Box& box = queue_[current_];
@@ -123,7 +122,47 @@ class Prefetcher {
   Box queue_[3];
   const char* at_ = nullptr;
   Index count_ = 0, current_ = 0, left_ = 0, step_ = 0, lines_ = 0;
-  Index rate_ = 0, due_ = 0;  // In 256ths of a line: for each unit of work, and what `claim` is behind.
+  Index rate_ = 0;  // In 256ths of a line, for each unit of work.
+};
+
+// Spreads a prefetcher's lines evenly over the steps of a kernel, each of which has room for `Lines` prefetches. The
+// kernel goes through bands of `rows` rows, with `work` units of work in a row and `steps` steps in a band.
+template <int Lines>
+class Pacer {
+ public:
+  SDC_INLINE Pacer(Prefetcher* prefetcher, Index work, Index rows, Index steps)
+      : prefetcher_(prefetcher), work_(work), rows_(rows) {
+    if (!prefetcher) return;
+    const Index pace = ceil_div(prefetcher->lines_for(work * rows) * kBytes, std::max<Index>(steps, 1));
+    if (pace <= (Lines + 1) * kBytes) pace_ = pace;
+  }
+
+  SDC_INLINE void start_band() {
+    ahead_ = pace_ ? prefetcher_->claim(work_ * rows_) : nullptr;
+    by_rows_ = !ahead_ && prefetcher_ && !prefetcher_->idle();
+  }
+
+  // If a band's lines are not adjacent, a row's may be. Failing that, they are fetched in a burst.
+  SDC_INLINE void start_row() {
+    if (__builtin_expect(!by_rows_, 1)) return;
+    ahead_ = pace_ ? prefetcher_->claim(work_) : nullptr;
+    if (!ahead_) prefetcher_->advance(work_);
+  }
+
+  SDC_INLINE void step() {
+    if (!ahead_) return;
+    SDC_UNROLL for (int i = 0; i < Lines; ++i) __builtin_prefetch(ahead_ + i * kBytes, 0, 2);
+    ahead_ += pace_;
+  }
+
+ private:
+  static constexpr Index kBytes = Prefetcher::kLineBytes;
+
+  Prefetcher* const prefetcher_;
+  const Index work_, rows_;
+  Index pace_ = 0;  // In bytes a step. It stays 0 if the steps could not keep up.
+  const char* ahead_ = nullptr;
+  bool by_rows_ = false;
 };
 
 }  // namespace sdc

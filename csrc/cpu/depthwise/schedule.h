@@ -36,7 +36,8 @@ class Schedule {
 
   // Larger kernels reread their source often enough to repay a copy, the sooner if pixels crowd into few cache sets.
   static bool may_stay(const Problem& p, const View& view) {
-    return p.taps() <= (view.pixel % 128 ? 13 * 13 : view.pixel % 512 ? 7 * 7 : view.pixel % 1024 ? 5 * 5 : 4 * 4);
+    const Index step = view.pixel * p.across.dilation;
+    return p.taps() <= (step % 128 ? 13 * 13 : step % 512 ? 7 * 7 : step % 1024 ? 5 * 5 : 4 * 4);
   }
 
   static bool stays(const Problem& p, const View& view) {
@@ -79,6 +80,7 @@ class Schedule {
   static constexpr Index kSmallFloats = 8 << 10;      // Small staged maps stay in the L1 cache.
   static constexpr Index kRegionFloats = 48 << 10;    // Larger ones stay in the L2 cache.
   static constexpr Index kInPlaceFloats = 128 << 10;  // Unstaged, the output gradient stays there for its second use.
+  static constexpr Index kFetchedFloats = 32 << 10;   // From memory, the next region must fit beside this one.
   static constexpr Index kTasksPerThread = 4;         // Evens out skipping; each adds a set of sums.
   static constexpr Index kRegionPixels = 4096;        // Bounds the length of a running sum.
   static constexpr Index kFewPixels = 1024;           // With fewer, reading the weights is much of the work.
@@ -114,6 +116,13 @@ class Schedule {
     return piece;
   }
 
+  // Threads that write neighbouring channels of small images take cache lines from each other, as each one's hardware
+  // fetches ahead. That costs more than it saves them to read only some of the weights, unless the images are few.
+  bool by_images() const {
+    const Index taps = std::min(p.down.kernel, p.down.in) * std::min(p.across.kernel, p.across.in);
+    return p.batch >= 4 * p.threads && p.batch * p.down.out * p.across.out > 16 * taps;
+  }
+
   Index count_whole_chunks() const {
     const Index row = kLanes * std::max(p.group_channels, p.group_filters) * p.across.in;
     Index blocks = kKernelFloats / Kernels::floats_of_block(p);
@@ -124,7 +133,8 @@ class Schedule {
     }
     const Index count = ceil_div(units_, std::max<Index>(blocks * units_ / std::max<Index>(whole_blocks_, 1), 1));
     const Index pixels = p.batch * p.down.out * p.across.out;
-    const bool by_groups = pixels < kFewPixels && (deals_evenly(units_, p.threads) || 8 * pixels < kFewPixels);
+    const bool by_groups =
+        !by_images() && pixels < kFewPixels && (deals_evenly(units_, p.threads) || 8 * pixels < kFewPixels);
     return by_groups ? std::min(round_up(count, p.threads), units_) : count;
   }
 
@@ -137,17 +147,17 @@ class Schedule {
     const auto outputs_of = [](const Axis& axis, Index halos, Index least) {
       return std::min(axis.out, std::max(ceil_div(halos * axis.halo(), axis.stride) + 1, least));
     };
-    const Index rows = in_place_ ? 4 : outputs_of(down, 4, 1);
+    const Index rows = in_place_ ? (down.out < 8 ? down.out : 4) : outputs_of(down, 4, 1);
     const Index least = std::min(rows, down.out) * outputs_of(across, 4, 128);
     const Index most = std::max(kRegionPixels, in_place_ ? 0 : outputs_of(down, 1, 1) * outputs_of(across, 2, 1));
     const Index floats = walks_                           ? kRegionPixels * pixel
-                         : in_place_ && p.y.interleaved() ? kInPlaceFloats
+                         : in_place_ && p.y.interleaved() ? (from_memory(p) ? kFetchedFloats : kInPlaceFloats)
                                                           : kRegionFloats;
     Index limit = std::min(std::max<Index>(floats / pixel, least), most);
     // Small maps are staged one at a time, so a region of many costs no memory.
     if (limit >= down.out * across.out) limit = std::max(limit, kFewPixels);
     return Grid(p.batch, down.out, across.out, limit, most > kRegionPixels ? outputs_of(down, 1, 1) : rows)
-        .balance(p.threads, residues_ * std::max<Index>(whole_chunks_, 1));
+        .balance(p.threads, residues_ * (by_images() ? 1 : std::max<Index>(whole_chunks_, 1)));
   }
 
   const Problem& p;

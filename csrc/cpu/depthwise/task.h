@@ -19,6 +19,7 @@ class SlidingTask {
         overlap_(k.members(1).order ? schedule.overlap() : 0),
         channels_(overlap_ ? Channels{k.members(1)[0], k.blocks() * kLanes} : k.members(p.group_channels)),
         filters_(overlap_ ? channels_ : k.members(p.group_filters)),
+        batch_(images_at_once()),
         weights_({with_weights, k.floats()}),
         selected_({with_weights && p.per == Per::kSample, k.floats()}) {
     if (with_weights) k.load(weights_);
@@ -33,15 +34,13 @@ class SlidingTask {
         continue;
       }
       const Phase down = piece.down.forward(piece.outputs.rows), across = p.across.forward(piece.outputs.cols);
-      const Patch x = patch(piece.x, channels_, {down.sources(), across.sources()}),
-                  y = patch(piece.y, filters_, piece.outputs);
-      for (Index image = piece.images.begin; image < piece.images.end; ++image) {
-        if (p.per == Per::kSample) find_windows(image);
-        x.load(image);
-        prefetch(piece, r, image, x, y, nullptr);
-        slide_filters<false>(piece, image, down, across, x, y, weights_of(image));
-        y.store(image);
-      }
+      const Patch x = patch(piece.x, channels_, sources_of(piece)), y = patch(piece.y, filters_, piece.outputs);
+      for_each_batch(piece, [&](Span images) {
+        x.load(images);
+        prefetch(piece, r, images, y, false);
+        slide_filters<false>(piece, images, down, across, x, y, weights_of(images.begin));
+        y.store(images);
+      });
     }
     end_streams();
   }
@@ -50,6 +49,7 @@ class SlidingTask {
   void backward(float* total) {
     const Scratch recent({total != nullptr, k.floats()});
     if (total) std::fill_n(total, k.floats(), 0.0f), std::fill_n(+recent, k.floats(), 0.0f);
+    Index summed = 0;
     for (Index r = regions_.begin; r < regions_.end; ++r) {
       const Piece piece = schedule_.region(r);
       if (piece.outputs.rows.empty()) continue;
@@ -61,29 +61,33 @@ class SlidingTask {
       const Rect inputs = p.dx.data ? owned_inputs(piece) : Rect{};
       const Phases phases(piece.down, p.across, inputs, true);
       const Patch dy = patch(piece.y, filters_, piece.outputs | phases.sources);
-      const Patch x = patch(piece.x, channels_, total ? Rect{down.sources(), across.sources()} : Rect{});
+      const Patch x = patch(piece.x, channels_, total ? sources_of(piece) : Rect{});
       const Patch dx = patch(piece.dx, channels_, inputs);
-      for (Index image = piece.images.begin; image < piece.images.end; ++image) {
-        if (p.per == Per::kSample) find_windows(image);
-        dy.load(image);
-        if (total) x.load(image);
-        prefetch(piece, r, image, x, dy, &dx);
+      for_each_batch(piece, [&](Span images) {
+        dy.load(images);
+        if (total) x.load(images);
+        prefetch(piece, r, images, dx, true);
         if (total) {
-          slide_filters<true>(piece, image, down, across, x, dy, recent);
-          if (p.per == Per::kSample || image + 1 == piece.images.end) collect(image, recent, total);
+          slide_filters<true>(piece, images, down, across, x, dy, recent);
+          summed += images.size() * piece.outputs.area();
+          if (p.per == Per::kSample || summed >= kSummedPixels) k.collect(images.begin, recent, total), summed = 0;
         }
         if (p.dx.data) {
-          slide_channels(piece, image, phases, dy, dx);
-          dx.store(image);
+          slide_channels(piece, images, phases, dy, dx);
+          dx.store(images);
         }
-      }
+      });
     }
+    if (summed) move_sums(recent, total, k.floats());
     end_streams();
   }
 
  private:
+  static constexpr Index kSummedPixels = 1024;  // Bounds the length of a running sum.
   // If a pass's maps have this many bytes, its results would leave the L3 cache before anything read them.
   static constexpr Index kStreamedBytes = 32 << 20;
+
+  static constexpr Index kBatchInPlace = 32 << 10, kBatchStaged = 4 << 10;  // The floats of several images.
 
   // Consecutive blocks with the same largest radius.
   struct Window {
@@ -97,37 +101,54 @@ class SlidingTask {
   }
 
   Patch patch(const View& view, Channels channels, Rect rect) const {
-    return Patch(view, channels, rect, channels.step, Schedule::may_stay(p, view), shuffle_);
+    return Patch(view, channels, rect, batch_, channels.step, Schedule::may_stay(p, view), shuffle_);
+  }
+
+  // Small images go several at once, or preparing each would take longer than computing it. Their staged maps stay in
+  // the L1 cache, which leaves no time to prefetch from memory.
+  Index images_at_once() const {
+    const Index pixels =
+        std::max(p.down.in * p.across.in * p.group_channels, p.down.out * p.across.out * p.group_filters);
+    const bool in_place = schedule_.all_in_place();
+    if (p.per == Per::kSample || (!in_place && from_memory(p))) return 1;
+    return std::clamp<Index>((in_place ? kBatchInPlace : kBatchStaged) / (pixels * k.blocks() * kLanes), 1, p.batch);
+  }
+
+  // Calls `f(images)` for those of the region that go at once.
+  template <class F>
+  void for_each_batch(const Piece& piece, F f) {
+    for (Index image = piece.images.begin; image < piece.images.end; image += batch_) {
+      if (p.per == Per::kSample) find_windows(image);
+      f(batch_from(piece, image));
+    }
+  }
+
+  Span batch_from(const Piece& piece, Index image) const { return {image, std::min(image + batch_, piece.images.end)}; }
+
+  Rect sources_of(const Piece& piece) const {
+    return {piece.down.forward(piece.outputs.rows).sources(), p.across.forward(piece.outputs.cols).sources()};
   }
 
   void find_windows(Index sample) {
     windows_.clear();
+    const int outer = p.outer_ring();
     for (Index b = 0; b < k.blocks(); ++b) {
-      int radius = p.radii ? -1 : p.outer_ring();
-      for (Index i = 0; i < p.group_filters && radius < p.outer_ring(); ++i) {
-        radius = std::max(radius, largest_lane(k.radii_in(sample, b, i)));
+      int radius = p.radii ? -1 : outer;
+      for (Index i = 0; i < p.group_filters && radius < outer; ++i) {
+        const IntVec radii = k.radii_in(sample, b, i);
+        radius = any(radii == outer) ? outer : std::max(radius, largest_lane(radii));
       }
       if (windows_.empty() || windows_.back().radius != radius) windows_.push_back({b, 0, radius});
       ++windows_.back().count;
     }
   }
 
-  float* weights_of(Index sample) const {
-    if (p.per != Per::kSample) return weights_;
-    k.select_sample(sample, weights_, selected_);
-    return selected_;
-  }
-
-  // Moves the recent sums of the weight gradient to the total, without the taps that are dead in this sample.
-  void collect(Index sample, float* recent, float* total) const {
-    if (p.per == Per::kSample) k.select_sample(sample, recent, recent);
-    move_sums(recent, total, k.floats());
-  }
+  float* weights_of(Index sample) const { return k.of_sample(sample, weights_, selected_); }
 
   Index overlap_of(const Window& window) const { return window.first + window.count == k.blocks() ? overlap_ : 0; }
 
   // The walk of some blocks over one image's outputs, with no maps yet. Either of the kernels may be null.
-  Walk walk_of(const Piece& piece, const Window& window, float* weights, float* gradients, bool in_place) {
+  Walk walk_of(const Piece& piece, const Window& window, float* weights, float* gradients) {
     const Span rows = piece.down.window(window.radius), cols = p.across.window(window.radius);
     const Index tap = (rows.begin * p.across.kernel + cols.begin) * kLanes, first = window.first * k.block + tap;
     const auto cut = [](Axis axis, Span taps) {
@@ -139,8 +160,7 @@ class SlidingTask {
     w.outputs = piece.outputs, w.blocks = window.count, w.overlap = overlap_of(window);
     w.weights = weights ? weights + first : nullptr, w.gradients = gradients ? gradients + first : nullptr;
     w.kernel_block = k.block, w.kernel_row = p.across.kernel * kLanes, w.bias = k.kernel - tap;
-    w.fetches = in_place && from_memory(p);
-    w.prefetcher = w.fetches ? &prefetcher_ : prefetcher();
+    w.prefetcher = prefetcher();
     return w;
   }
 
@@ -150,7 +170,8 @@ class SlidingTask {
     const Index images = p.per == Per::kSample ? 1 : piece.images.size();
     for (Index image = piece.images.begin; image < piece.images.end; image += images) {
       Walk w = walk_of(piece, {0, k.blocks(), int(p.outer_ring())},
-                       !Backward || p.dx.data ? weights_of(image) : nullptr, total ? recent : nullptr, true);
+                       !Backward || p.dx.data ? weights_of(image) : nullptr, total ? recent : nullptr);
+      w.fetches = from_memory(p), w.prefetcher = w.fetches ? &prefetcher_ : nullptr;
       w.dtype = p.x.dtype, w.images = images;
       w.x = {piece.x, image, channels_}, w.y = {piece.y, image, channels_};
       if (p.dx.data) w.dx = {piece.dx, image, channels_}, w.inputs = owned_inputs(piece);
@@ -159,7 +180,7 @@ class SlidingTask {
       for (Index i = 0; i < Index(radii.size()); i += kLanes) store(&radii[i], k.radii_in(image, i / kLanes, 0));
       w.radii = radii.empty() ? nullptr : radii.data();
       walk<Backward>(w);
-      if (total) collect(image, recent, total);
+      if (total) k.collect(image, recent, total);
     }
   }
 
@@ -175,94 +196,103 @@ class SlidingTask {
     return {owned_inputs(piece.down, piece.outputs.rows), owned_inputs(p.across, piece.outputs.cols)};
   }
 
-  // Has the staged result of this image, and the operands of the next, fetched while this one is computed. If all the
-  // maps are in place, the kernels fetch them band by band.
-  void prefetch(const Piece& piece, Index r, Index image, const Patch& x, const Patch& y, const Patch* dx) {
+  // Has the results of these images, and the operands that come next, fetched while these are computed.
+  void prefetch(const Piece& piece, Index r, Span images, const Patch& result, bool backward) {
+    prefetcher_.clear();
+    if (!from_memory(p)) return;
     // A shuffle keeps the channels of a chunk among themselves.
     const Channels channels = shuffle_ ? Channels{channels_.order - shuffle_->order(), channels_.count} : channels_;
     const Channels filters = shuffle_ ? channels : filters_;
-    prefetcher_.clear();
-    if ((x.stays() && y.stays()) || !from_memory(p)) return;
-    if (!dx && !y.stays()) prefetcher_.add(piece.y, image, filters, piece.outputs);
-    if (dx && !dx->stays()) prefetcher_.add(piece.dx, image, channels, owned_inputs(piece));
-    const bool last = image + 1 == piece.images.end;
+    const auto add_result = [&](const Piece& of, Span which) {
+      if (backward) return prefetcher_.add(of.dx, which, channels, owned_inputs(of));
+      prefetcher_.add(of.y, which, filters, of.outputs);
+    };
+    // A staged result is written once it is complete, and one in place from the start.
+    if (!result.stays()) add_result(piece, images);
+    const bool last = images.end == piece.images.end;
     if (!last || r + 1 < regions_.end) {
       const Piece next = last ? schedule_.region(r + 1) : piece;
-      const Index next_image = last ? next.images.begin : image + 1;
-      const Rect sources{next.down.forward(next.outputs.rows).sources(), p.across.forward(next.outputs.cols).sources()};
-      if (dx) prefetcher_.add(next.y, next_image, filters, next.outputs);
-      if (!dx || p.dw.data) prefetcher_.add(next.x, next_image, channels, sources);
+      const Span which = batch_from(next, last ? next.images.begin : images.end);
+      Rect sources = sources_of(next);
+      if (which == images && next.x.data == piece.x.data && next.outputs.cols == piece.outputs.cols) {
+        sources.rows.begin = std::max(sources.rows.begin, sources_of(piece).rows.end);
+      }
+      if (backward) prefetcher_.add(next.y, which, filters, next.outputs);
+      if (!backward || p.dw.data) prefetcher_.add(next.x, which, channels, sources);
+      if (result.stays() && !streams(backward ? p.dx : p.y)) add_result(next, which);
     }
-    const Index outputs = !dx || p.dw.data ? piece.outputs.area() * p.group_filters : 0;
-    prefetcher_.spread_over(k.blocks() * (outputs + (p.dx.data ? owned_inputs(piece).area() * p.group_channels : 0)));
+    const Index outputs = !backward || p.dw.data ? piece.outputs.area() * p.group_filters : 0;
+    prefetcher_.spread_over(images.size() * k.blocks() *
+                            (outputs + (p.dx.data ? owned_inputs(piece).area() * p.group_channels : 0)));
   }
 
   Prefetcher* prefetcher() { return prefetcher_.idle() ? nullptr : &prefetcher_; }
 
+  // What the slides of some blocks share, from one plane of `source` on, into one plane of `result`.
+  Slide slide_of(const Piece& piece, Span images, const Window& window, const Phase& down, const Phase& across,
+                 const Patch& source, const Patch& result, Index plane) {
+    Slide s{down.only_taps(piece.down.window(window.radius)), across.only_taps(p.across.window(window.radius))};
+    s.source = source.blocks_from(window.first, images.begin), s.source_plane = source.plane();
+    s.result = result.blocks_from(window.first, images.begin, plane);
+    s.images = images.size(), s.source_image = source.image(), s.result_image = result.image();
+    s.blocks = window.count, s.overlap = overlap_of(window);
+    s.kernel_block = k.block, s.kernel_row = p.across.kernel * kLanes;
+    s.prefetcher = prefetcher();
+    return s;
+  }
+
+  static Pixels pixels_of(const Patch& patch, const Window& window, Span images) {
+    return {patch.blocks_from(window.first, images.begin), patch.image()};
+  }
+
   // The output, or the gradients of the kernels and biases.
   template <bool Gradient>
-  void slide_filters(const Piece& piece, Index image, const Phase& down, const Phase& across, const Patch& x,
+  void slide_filters(const Piece& piece, Span images, const Phase& down, const Phase& across, const Patch& x,
                      const Patch& y, float* kernels) {
-    const bool streamed = !Gradient && y.stays() && streams(p.y), fetched = x.stays() && y.stays() && from_memory(p);
+    const bool streamed = !Gradient && y.stays() && streams(p.y);
     for (const Window& window : windows_) {
-      const auto [first, count, radius] = window;
-      if (can_walk(p, radius, Dtype::kFloat32)) {
-        Walk w =
-            walk_of(piece, window, Gradient ? nullptr : kernels, Gradient ? kernels : nullptr, x.stays() && y.stays());
-        w.x = x.blocks_from(first, image), w.y = y.blocks_from(first, image);
-        w.streams = streamed;
+      if (can_walk(p, window.radius, Dtype::kFloat32)) {
+        Walk w = walk_of(piece, window, Gradient ? nullptr : kernels, Gradient ? kernels : nullptr);
+        w.x = pixels_of(x, window, images), w.y = pixels_of(y, window, images);
+        w.images = images.size(), w.streams = streamed;
         walk<Gradient>(w);
         continue;
       }
-      float* own = kernels + first * k.block;
+      float* own = kernels + window.first * k.block;
       for (Index filter = 0; filter < p.group_filters; ++filter) {
-        slide<Gradient>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)),
-                         x.blocks_from(first, image), y.blocks_from(first, image, filter), count, p.group_channels,
-                         x.plane(), own + filter * k.filter, k.block, k.kernel, p.across.kernel * kLanes,
-                         k.bias_of(own, filter), k.block, fetched, fetched && !streamed, streamed, prefetcher(),
-                         overlap_of(window)});
+        Slide s = slide_of(piece, images, window, down, across, x, y, filter);
+        s.planes = p.group_channels, s.kernels = own + filter * k.filter, s.kernel_plane = k.kernel;
+        s.bias = k.bias_of(own, filter), s.bias_block = k.block, s.may_stream = streamed;
+        slide<Gradient>(s);
       }
     }
   }
 
   // The input gradient.
-  void slide_channels(const Piece& piece, Index image, const Phases& phases, const Patch& dy, const Patch& dx) {
-    if (p.dtype == Dtype::kFloat16 && p.radii) drop_empty_filters(image, dy);
-    float* const kernels = weights_of(image);
-    const bool streamed = dx.stays() && streams(p.dx), fetched = dy.stays() && dx.stays() && from_memory(p);
+  void slide_channels(const Piece& piece, Span images, const Phases& phases, const Patch& dy, const Patch& dx) {
+    for (Index i = 0; i < images.size(); ++i) {
+      k.drop_empty_filters(images.begin + i, dy.maps(images.begin).shifted(i * dy.image()), dy.plane());
+    }
+    float* const kernels = weights_of(images.begin);
+    const bool streamed = dx.stays() && streams(p.dx);
     float zeros[kLanes] = {};
     for (const Window& window : windows_) {
-      const auto [first, count, radius] = window;
-      if (can_walk(p, radius, Dtype::kFloat32)) {
-        Walk w = walk_of(piece, window, kernels, nullptr, dy.stays() && dx.stays());
-        w.y = dy.blocks_from(first, image), w.dx = dx.blocks_from(first, image), w.inputs = w.dx.rect;
-        w.streams = streamed;
+      if (can_walk(p, window.radius, Dtype::kFloat32)) {
+        Walk w = walk_of(piece, window, kernels, nullptr);
+        w.y = pixels_of(dy, window, images), w.dx = pixels_of(dx, window, images), w.inputs = w.dx.rect;
+        w.images = images.size(), w.streams = streamed;
         walk<true>(w);
         continue;
       }
       for (Index channel = 0; channel < p.group_channels; ++channel) {
-        const Maps source = dy.blocks_from(first, image), result = dx.blocks_from(first, image, channel);
         for (const Phase& down : phases.rows) {
           for (const Phase& across : phases.cols) {
-            // The phases interleave, so the first of them fetches for the others.
-            const bool first_col = &across == &phases.cols[0];
-            slide<false>({down.only_taps(piece.down.window(radius)), across.only_taps(p.across.window(radius)), source,
-                          result, count, p.group_filters, dy.plane(), kernels + first * k.block + channel * k.kernel,
-                          k.block, k.filter, p.across.kernel * kLanes, zeros, 0,
-                          fetched && !p.dw.data && first_col && &down == &phases.rows[0],
-                          fetched && first_col && !streamed, streamed, prefetcher(), overlap_of(window)});
+            Slide s = slide_of(piece, images, window, down, across, dy, dx, channel);
+            s.planes = p.group_filters, s.kernels = kernels + window.first * k.block + channel * k.kernel;
+            s.kernel_plane = k.filter, s.bias = zeros, s.bias_block = 0, s.may_stream = streamed;
+            slide<false>(s);
           }
         }
-      }
-    }
-  }
-
-  void drop_empty_filters(Index image, const Patch& dy) const {
-    for (Index filter = 0; filter < p.group_filters; ++filter) {
-      const Maps maps = dy.maps(image, filter);
-      for (Index b = 0; b < k.blocks(); ++b) {
-        const IntVec radii = k.radii_in(image, b, filter);
-        if (must_drop_lanes(p.y, radii)) drop_lanes(maps.shifted(b * maps.block), radii);
       }
     }
   }
@@ -274,6 +304,7 @@ class SlidingTask {
   const Span regions_;
   const Index overlap_;  // Of the last block, if that is among these.
   const Channels channels_, filters_;
+  const Index batch_;  // How many images go at once.
   const Scratch weights_, selected_;
   std::vector<Window> windows_;
   Prefetcher prefetcher_;

@@ -40,9 +40,10 @@ struct Pixels {
   Index lanes = kLanes;  // Of a block. Fewer need `kCanMask`.
 
   Pixels() = default;
-  Pixels(const Maps& maps)
+  Pixels(const Maps& maps, Index image_floats)
       : data(reinterpret_cast<char*>(maps.data)),
         rect(maps.rect),
+        image(image_floats * sizeof(float)),
         row(maps.row * sizeof(float)),
         pixel(maps.pixel * sizeof(float)),
         block(maps.block * sizeof(float)) {}
@@ -82,19 +83,20 @@ struct Walk {
   bool fetches = false;                              // Each band is queued there while the one before is computed.
 };
 
+// With 16 registers a band's sums spill, and only the conversion that is saved makes up for that.
+constexpr bool kWalksFloats = kRegisters >= 32;
+
 // Whether the kernels below take the layer's window of this radius. They multiply nine taps on whole bands, which for
-// the smallest windows and maps pays only if it saves converting the maps in a copy, or taking dilated taps one by one.
+// the smallest windows and maps pays only if it saves converting the maps in a copy.
 inline bool can_walk(const Problem& p, Index radius, Dtype maps) {
   const bool converts = maps != Dtype::kFloat32;
   const auto fits = [&](const Axis& a) {
     const Index dilation = a.kernel > 1 ? a.dilation : 1;
-    const double least_size = converts ? 2 : dilation > 1 ? 2.5 : 5;
+    const Index least_size = converts ? 2 : 5;
     return a.window(radius).size() <= 3 && a.stride == p.down.stride && a.stride <= (dilation > 1 ? 1 : 2) &&
            a.in >= least_size * dilation;
   };
-  // With half a line in a vector, the steps of a plain walk are too short to fetch from memory as well as strips do.
-  const bool plain = !converts && p.down.stride == 1 && p.across.halo() < p.across.kernel;
-  if (kLanes < kLineFloats && plain && from_memory(p)) return false;
+  if (!converts && !kWalksFloats) return false;
   return p.group_channels * p.group_filters == 1 && fits(p.down) && fits(p.across) &&
          (converts || p.live_taps(radius) >= 4);
 }
@@ -390,13 +392,15 @@ void for_each_residue(const Walk& w, F f) {
 template <bool Backward>
 void walk(Walk w) {
   with_element(w.dtype, [&](auto element) {
-    with_constant<1, 2>(w.down.stride, [&](auto stride) {
-      using Walker = walking::Walker<decltype(element), stride()>;
-      for (Index image = 0; image < w.images; ++image) {
-        walking::for_each_residue(w, Backward ? Walker::backward : Walker::forward);
-        for (Pixels* maps : {&w.x, &w.y, &w.dx}) maps->data += maps->image;
-      }
-    });
+    if constexpr (kWalksFloats || !std::is_same_v<decltype(element), float>) {
+      with_constant<1, 2>(w.down.stride, [&](auto stride) {
+        using Walker = walking::Walker<decltype(element), stride()>;
+        for (Index image = 0; image < w.images; ++image) {
+          walking::for_each_residue(w, Backward ? Walker::backward : Walker::forward);
+          for (Pixels* maps : {&w.x, &w.y, &w.dx}) maps->data += maps->image;
+        }
+      });
+    }
   });
 }
 

@@ -197,11 +197,10 @@ class Task {
       }
       if (sums) slide_blocks<true>(deep, down, across, x, p.deep.in, cropped(dy[slice], box.outputs), recent);
       if (sums && ((voxels += box.outputs.area()) >= Boxes::kRecentVoxels || slice + 1 == box.output_slices.end)) {
-        if (p.per == Per::kSample) k.select_sample(box.sample, recent, recent);
-        move_sums(recent, total, k.floats());
+        k.collect(box.sample, recent, total);
         voxels = 0;
       }
-      if (p.dx.data && p.dtype == Dtype::kFloat16 && p.radii) drop_empty_filters(box.sample, dy[slice]);
+      if (p.dx.data) k.drop_empty_filters(box.sample, dy[slice], 0);
       for (; !inputs.empty() && last_read(inputs.begin) <= slice; ++inputs.begin) {
         const Phase back = p.deep.backward({inputs.begin, inputs.begin + 1})[0];
         for (const Phase& rows : phases.rows) {
@@ -223,9 +222,7 @@ class Task {
   // Finds each block's largest radius in this sample, and returns the sample's kernels.
   float* enter(Index sample) {
     for (Index b = 0; b < k.blocks(); ++b) radii_[b] = largest_lane(k.radii_in(sample, b, 0));
-    if (p.per != Per::kSample || !with_weights_) return weights_;
-    k.select_sample(sample, weights_, selected_);
-    return selected_;
+    return with_weights_ ? k.of_sample(sample, weights_, selected_) : nullptr;
   }
 
   // One slice of results, or of the sums of the weight gradient. The source has `depth` slices.
@@ -244,14 +241,7 @@ class Task {
                        first.shifted(b * first.block), result.shifted(b * result.block), end - b,
                        std::max<Index>(planes.size(), 1), live.dilation * source.stride(),
                        own + live.tap[planes.begin] * kernel_plane, k.block, live.tap.step * kernel_plane, kernel_row,
-                       k.bias_of(own, 0), k.block, false, false, false, fetches_ ? &prefetcher_ : nullptr});
-    }
-  }
-
-  void drop_empty_filters(Index sample, const Maps& dy) const {
-    for (Index b = 0; b < k.blocks(); ++b) {
-      const IntVec radii = k.radii_in(sample, b, 0);
-      if (must_drop_lanes(p.y, radii)) drop_lanes(dy.shifted(b * dy.block), radii);
+                       k.bias_of(own, 0), k.block, fetches_ ? &prefetcher_ : nullptr});
     }
   }
 

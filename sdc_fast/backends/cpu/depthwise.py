@@ -13,7 +13,7 @@ FFT_LEAST_TAPS, FFT_FREE_SPAN, FFT_MOST_TAPS, FFT_MOST_SIDE = 25, 2**14, 2**20, 
 PLANAR_MOST_SPAN, PLANAR_MOST_TAPS = (64, 2**14), 200
 # Maps of more bytes than this are unlikely to be in a cache.
 CACHED_BYTES = 2**23
-# The largest kernel that reads channels-last maps in place if their channels are no multiple of so many: schedule.h.
+# The largest kernel that reads channels-last maps in place if its taps are no multiple of so many floats apart.
 _STAYING = ((13, 32), (7, 128), (5, 256), (4, 0))
 
 
@@ -71,21 +71,30 @@ def _moves(p: Problem, lanes: int, all_stay: bool | None = None) -> dict[str, fl
 
 def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     kernels = ceil_div(p.groups, lanes) * p.group_channels * p.group_filters
-    (rows, cols), (height, width) = (reads(p, axis) for axis in (0, 1)), p.out_size
-    one_by_one = p.stride[1] > 2 or p.dilation[1] > 1  # Each product then needs a load.
-    may_stay = p.taps <= next(side**2 for side, period in _STAYING if not period or p.in_channels % period)
+    # Tall maps are taken column by column: sliding.h.
+    down, across = (1, 0) if p.out_size[1] < 7 and p.out_size[0] >= max(2 * p.out_size[1], 4) else (0, 1)
+    rows, cols, height, width = reads(p, down), reads(p, across), p.out_size[down], p.out_size[across]
+    stride, dilation = p.stride[across], p.dilation[across] if p.kernel_size[across] > 1 else 1
+    shares_sources = stride <= 2 if dilation == 1 else stride == 1 and width > 3 * dilation
+    spacing = dilation if shares_sources else 1
+    strips = spacing * ceil_div(width, 8 * spacing)
+    step = p.in_channels * p.dilation[1]
+    may_stay = p.taps <= next(side**2 for side, period in _STAYING if not period or step % period)
     side_by_side = p.group_channels == p.group_filters == 1 and (p.channels_last or p.groups == 1)
     fills = side_by_side and (p.groups >= lanes or lanes == 16)  # With AVX-512, a walk masks the lanes beyond.
     walks = _walks(p, lanes, converts=fills and p.dtype.itemsize < 4)
     all_stay = fills and (walks or (may_stay and p.dtype.itemsize == 4 and p.groups >= lanes))
-    # Each chunk of blocks starts its windows anew for each sample. A last, partial block is a chunk of its own if it
-    # is staged.
+    # Each chunk of blocks starts its windows anew for each sample, or each few small ones. A last, partial block is a
+    # chunk of its own if it is staged.
     chunks = (p.groups >= lanes) + (p.groups % lanes > 0 and not (all_stay and p.groups > lanes))
+    floats = max(math.prod(p.input_shape), math.prod(p.output_shape)) // p.batch
+    at_once = 1 if p.per == "sample" else max((2**15 if all_stay else 2**12) // floats, 1)
+    starts = chunks * ceil_div(p.batch, at_once)
     windows = {
         "product": kernels * p.batch * rows * cols,
-        "load": kernels * p.batch * rows * cols * one_by_one,
-        "row": kernels * p.batch * rows * ceil_div(width, 8),
-        "strip": kernels * p.batch * height * ceil_div(width, 8) * math.prod(p.stride),
+        "load": kernels * p.batch * rows * cols * (not shares_sources),
+        "row": kernels * p.batch * rows * strips,
+        "strip": kernels * p.batch * height * strips * math.prod(p.stride),
         "block phase": kernels * p.batch * math.prod(map(min, p.stride, p.in_size)),
     }
     return {
@@ -94,8 +103,8 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
         **dict(
             zip(("band", "column", "walked"), _walk(p, lanes, kernels * p.batch) if walks else (0, 0, 0), strict=True)
         ),
-        "slide": chunks * p.batch * p.group_filters,
-        "phase": chunks * p.batch * p.group_channels * math.prod(map(min, p.stride, p.in_size)),
+        "slide": starts * p.group_filters,
+        "phase": starts * p.group_channels * math.prod(map(min, p.stride, p.in_size)),
         "block": kernels * p.batch,
         "image": kernels * p.batch * (not p.channels_last),
         "kernel": kernels,
@@ -109,11 +118,10 @@ def _walks(p: Problem, lanes: int, converts: bool) -> bool:
 
     def fits(size: int, kernel: int, stride: int, dilation: int) -> bool:
         dilation = dilation if kernel > 1 else 1
-        least_size = 2 if converts else 2.5 if dilation > 1 else 5
+        least_size = 2 if converts else 5
         return kernel <= 3 and stride == p.stride[0] <= (1 if dilation > 1 else 2) and size >= least_size * dilation
 
-    from_memory = 4 * (math.prod(p.input_shape) + math.prod(p.output_shape)) >= 12 * 2**20
-    if lanes < 16 and from_memory and not converts and p.stride[0] == p.dilation[1] == 1:
+    if lanes < 16 and not converts:
         return False
     plain = p.group_channels == p.group_filters == 1
     return plain and all(map(fits, p.in_size, p.kernel_size, p.stride, p.dilation)) and (converts or p.taps >= 4)

@@ -44,6 +44,20 @@ SLIDING = {
     "input gradient alone": layer(19, 14, 5, needs=(True, False, False)),
     "weight gradient alone": layer(19, 14, 5, needs=(False, True, True)),
 }
+# Small images go several at once, the narrowest have windows of their own, and tall ones are taken column by column.
+SLIDING |= {
+    **{f"{k}x{k} on {n}x{n}": layer(35, n, k, batch=13, **LAST) for n in (1, 2, 3, 4) for k in (3, 9)},
+    "tiny, staged": layer(35, 3, 5, batch=13, dtype=torch.float16),
+    "tiny, per sample": layer(35, 2, 3, batch=13, per="sample", **LAST),
+    "tiny narrow groups": layer(76, 3, 3, filters=38, groups=19, batch=13, **LAST),
+    **{f"tall, {width} columns": layer(19, (31, width), (7, 4), **LAST) for width in (1, 2, 5)},
+    "tall, strided": layer(19, (31, 5), (5, 3), stride=2),
+    "tall, dilated": layer(19, (31, 3), (5, 2), dilation=(3, 2), **LAST),
+    **{f"the rest of a row of {width}": layer(16, (3, width), 5, **LAST) for width in (9, 10, 17, 21, 23)},
+    **{f"{k} columns a dilation apart": layer(19, (6, 47), k, dilation=(1, 3), **LAST) for k in (2, 4, 5, (3, 9))},
+    "several passes on a block that overlaps": layer(19, (9, 37), (3, 7), stride=2, dilation=2, **LAST),
+    "crowded pixels, dilated": layer(256, (9, 5), 3, dilation=3, batch=1, **LAST),
+}
 # Windows of up to 3x3 taps have kernels of their own, and a last block of channels that overlaps the one before.
 SLIDING |= {
     **{
@@ -106,21 +120,30 @@ def test_pixels_in_the_lanes(case, threads):
     check(case, "planar", threads)
 
 
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("kernel", [3, 5])
-def test_maps_too_large_for_the_caches_give_what_their_samples_give_alone(kernel, memory_format):
+@pytest.mark.parametrize(
+    ("case", "batch"),
+    [
+        *((layer(32, 56, k, **layout), 64) for k in (3, 5) for layout in ({}, LAST)),
+        (layer(32, 56, 5, stride=2, **LAST), 96),
+        (layer(32, 6, 5, **LAST), 4000),
+        (layer(48, 28, 5, radius=(2,) * 24 + (1,) * 24, **LAST), 128),
+    ],
+    ids=["3x3", "3x3, in place", "5x5", "5x5, in place", "strided", "small images", "two radii"],
+)
+def test_maps_too_large_for_the_caches_give_what_their_samples_give_alone(case, batch):
     """Only such maps are prefetched, and only their results are written past the caches."""
-    case = layer(32, 56, kernel, batch=1, needs=(True, False, False))
+    case = case.but(batch=1)
     one = harness.operands(case)
-    one = one._replace(**{name: getattr(one, name).to(memory_format=memory_format) for name in ("x", "dy")})
+    memory_format = torch.channels_last if case.layout == "channels_last" else torch.contiguous_format
     many = {
-        name: getattr(one, name).expand(64, -1, -1, -1).contiguous(memory_format=memory_format) for name in ("x", "dy")
+        name: getattr(one, name).expand(batch, -1, -1, -1).contiguous(memory_format=memory_format)
+        for name in ("x", "dy")
     }
-    case = case.but(layout="channels_last" if memory_format == torch.channels_last else "contiguous")
     wanted = extremes.run("cpu", case, one, "depthwise")
-    found = extremes.run("cpu", case.but(batch=64), one._replace(**many), "depthwise")
+    found = extremes.run("cpu", case.but(batch=batch), one._replace(**many), "depthwise")
     for result, value in zip(found[:2], wanted, strict=False):
         harness.assert_close(result, value.expand_as(result), 1e-6)
+    harness.assert_close(found[2], batch * wanted[2], case.tolerance)
 
 
 @pytest.mark.parametrize(
