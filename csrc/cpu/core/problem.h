@@ -122,6 +122,28 @@ class Order {
         Index part = INT_MAX)
       : radii_(std::move(radii)) {
     const Index count = radii_.size();
+    if (!std::is_sorted(radii_.rbegin(), radii_.rend())) sort(outer_ring, tile, unsorted_tile, work, price, part);
+    live_.assign(outer_ring + 2, 0);
+    for (Index slot = 0; slot < count; ++slot) live_[radii_[slot] + 1] = slot + 1;
+    for (Index i = outer_ring; i > 0; --i) live_[i] = std::max(live_[i], live_[i + 1]);
+    radii_.resize(count + 2 * kLanes, -1);
+  }
+
+  // Slot to filter, or null if each filter is in its own slot.
+  const int* filters() const { return order_.empty() ? nullptr : order_.data(); }
+  int radius(Index slot) const { return radii_[slot]; }
+  IntVec radii(Index slot) const { return load<IntVec>(&radii_[slot]); }
+  // No slot from this one on has a live tap in the ring.
+  Index live(Index ring) const { return live_[ring + 1]; }
+
+  int widest(Span slots) const {
+    return *std::max_element(radii_.begin() + slots.begin, radii_.begin() + std::min<Index>(slots.end, radii_.size()));
+  }
+
+ private:
+  template <class Work>
+  void sort(Index outer_ring, Index tile, Index unsorted_tile, Work work, double price, Index part) {
+    const Index count = radii_.size();
     std::vector<int> next(outer_ring + 3), order(count), sorted(count);
     for (Index first = 0; first < count; first += part) {
       const Index end = std::min(first + part, count);
@@ -143,24 +165,8 @@ class Order {
       order_ = std::move(order);
       radii_ = std::move(sorted);
     }
-    live_.assign(outer_ring + 2, 0);
-    for (Index slot = 0; slot < count; ++slot) live_[radii_[slot] + 1] = slot + 1;
-    for (Index i = outer_ring; i > 0; --i) live_[i] = std::max(live_[i], live_[i + 1]);
-    radii_.resize(count + 2 * kLanes, -1);
   }
 
-  // Slot to filter, or null if each filter is in its own slot.
-  const int* filters() const { return order_.empty() ? nullptr : order_.data(); }
-  int radius(Index slot) const { return radii_[slot]; }
-  IntVec radii(Index slot) const { return load<IntVec>(&radii_[slot]); }
-  // No slot from this one on has a live tap in the ring.
-  Index live(Index ring) const { return live_[ring + 1]; }
-
-  int widest(Span slots) const {
-    return *std::max_element(radii_.begin() + slots.begin, radii_.begin() + std::min<Index>(slots.end, radii_.size()));
-  }
-
- private:
   std::vector<int> radii_, order_;
   std::vector<Index> live_;
 };
