@@ -137,7 +137,11 @@ class Copy {
     const IntVec picks = lane_numbers() * int(c.pixel_);
     const Index length = (c.cols_ - 1) * c.pixel_ + 1;
     c.for_each_row([&](const T* from, float* to) SDC_LAMBDA {
-      for (Index at = 0; at < length; to += kLanes) {
+      Index at = 0;
+      for (; c.pixel_ == 2 && at + 2 * kLanes <= length; at += 2 * kLanes, to += kLanes) {
+        sdc::store(to, permute(read<kLanes>(from + at), read<kLanes>(from + at + kLanes), picks));
+      }
+      for (; at < length; to += kLanes) {
         Vec value{};
         for (int first = 0; first < c.pixel_ * kLanes; first += kLanes, at += kLanes) {
           value = picks >= first ? permute(read_some(from + at, length - at), picks) : value;
@@ -193,10 +197,11 @@ inline void load_planes(const View& view, const Window& w, Planes planes) {
     float* const plane = planes.data + channel * planes.plane;
     Index at = 0;
     for (Index y = 0, row = inside.rows.begin * planes.pitch; y < rows; ++y, row += planes.pitch) {
-      for (; at < row + inside.cols.begin; at += kLanes) store(plane + at, Vec{});
+      // The gaps are too short to repay the call of `memset` that the compiler would make of this.
+      for (; at < row + inside.cols.begin; at += kLanes) store(opaque(plane + at), Vec{});
       at = row + inside.cols.end;
     }
-    for (; at < end; at += kLanes) store(plane + at, Vec{});
+    for (; at < end; at += kLanes) store(opaque(plane + at), Vec{});
   }
   if (rows) with_element(view.dtype, [&](auto type) { Copy<decltype(type)>(view, w, inside, planes).load(); });
 }

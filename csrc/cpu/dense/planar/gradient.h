@@ -47,7 +47,9 @@ class Summer {
     g.expect(ahead_, next);
     ahead_.add(p.y.shifted(next.image * p.y.image), next.cells,
                {next.groups.begin * g.width, next.groups.size() * g.width});
-    ahead_.pace(groups.size() * tiles * std::max<Index>(steps_.size() / tile_steps(ceil_div(g.width, tiles)), 1));
+    const Index step_tiles = ceil_div(steps_.size(), tile_steps(ceil_div(g.width, tiles)));
+    // A little early, since dead steps take no turn.
+    ahead_.pace(groups.size() * tiles * step_tiles * ceil_div(length, kPixelsPerTake) * 3 / 4);
     for (Index i = 0; i < groups.size() * tiles; ++i) {
       const Span own = share(g.width, tiles, i % tiles);
       const Index first = i / tiles * g.width + own.begin;
@@ -59,14 +61,14 @@ class Summer {
     double* bias_totals = totals + total_count(p) - p.filters() + filters.begin;
     for (Index i = 0; p.dbias.data && i < filters.size(); ++i) {
       Vec sum{};
-      for (Index at = 0; at < length; at += kLanes) {
-        sum += keep(load<IntVec>(counted_ + at), load(dy_ + i * g.result_plane + at));
-      }
+      for (Index at = 0; at < length; at += kLanes) sum += load(dy_ + i * g.result_plane + at);
       for (int lane = 0; lane < kLanes; ++lane) bias_totals[i] += sum[lane];
     }
   }
 
  private:
+  static constexpr Index kPixelsPerTake = 16 * kLanes;  // Of the lines to fetch ahead.
+
   struct Step {
     Index offset, weight, ring;
   };
@@ -97,18 +99,23 @@ class Summer {
     for (const Step *steps = steps_.data(), *end = steps + steps_.size(); steps < end && steps->ring <= widest;) {
       const Index count = std::min<Index>(end - steps, kSteps);
       const float* sources[kSteps];  // A short tile repeats its first step.
-      SDC_UNROLL for (int j = 0; j < kSteps; ++j) sources[j] = x + steps[j < count ? j : 0].offset;
+      SDC_UNROLL for (int j = 0; j < kSteps; ++j) sources[j] = opaque(x + steps[j < count ? j : 0].offset);
       Vec sums[kFolds][kLanes] = {};
-      Lookahead::Lines lines = ahead_.take(length / kLanes);
-      for (Index at = 0; at < length; at += kLanes) {
-        lines.fetch_next();
-        Vec gradients[Filters];
-        SDC_UNROLL for (int i = 0; i < Filters; ++i) gradients[i] = in_register(load(dy + i * plane + at));
-        const IntVec mask = load<IntVec>(counted + at);
-        SDC_UNROLL for (int j = 0; j < kSteps; ++j) {
-          const Vec value = keep(mask, load(sources[j] + at));
-          SDC_UNROLL for (int i = 0; i < Filters; ++i) {
-            sums[(i * kSteps + j) / kLanes][(i * kSteps + j) % kLanes] += gradients[i] * value;
+      for (Index at = 0; at < length;) {
+        Lookahead::Lines lines = ahead_.take(2 * kPixelsPerTake / kLanes);
+        for (const Index stop = std::min(at + kPixelsPerTake, length); at < stop; at += kLanes) {
+          lines.fetch_next(), lines.fetch_next();
+          Vec gradients[Filters];
+          const float* gradient = dy + at;
+          SDC_UNROLL for (int i = 0; i < Filters; ++i, gradient = opaque(gradient + plane)) {
+            gradients[i] = in_register(load(gradient));
+          }
+          const IntVec mask = load<IntVec>(counted + at);
+          SDC_UNROLL for (int j = 0; j < kSteps; ++j) {
+            const Vec value = keep(mask, load(sources[j] + at));
+            SDC_UNROLL for (int i = 0; i < Filters; ++i) {
+              sums[(i * kSteps + j) / kLanes][(i * kSteps + j) % kLanes] += gradients[i] * value;
+            }
           }
         }
       }
