@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sdc_fast
-from tests import harness
+from tests import extremes, harness
 from tests.harness import Case
 
 
@@ -50,6 +50,23 @@ def test_every_half_precision_number_is_read_and_rounded_as_torch_does(dtype, sh
     w, radius = torch.ones(channels, 1, 1, 1, dtype=dtype), torch.zeros(channels, dtype=torch.long)
     y = sdc_fast.conv2d(x, w, radius, groups=channels, ring_scale=torch.tensor([factor]), backend="cpu")
     torch.testing.assert_close(y, (x.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("terms", "weights", "factor", "wanted"),
+    [
+        ((256, 256), (1, -255 / 256), 0.37, 0.37),  # Scaled weights, rounded to bfloat16, would cancel to 0 or 0.5.
+        ((2.0**127,) * 4 + (-(2.0**127),) * 3, (1,) * 7, 1.0, 2.0**127),  # Sums of pairs overflow with no flag.
+        ((2.0**127,) * 4, (1,) * 4, 0.25, 2.0**127),  # And before they are scaled.
+    ],
+)
+def test_bfloat16_products_are_as_exact_as_float32_ones(terms, weights, factor, wanted):
+    case = Case(batch=2, channels=len(terms), filters=20, size=3, kernel=1, padding=0, radius=0, dtype=torch.bfloat16)
+    x, w, radius, _, _, dy = harness.operands(case)
+    x[:], w[:] = (torch.tensor(values).view(-1, 1, 1) for values in (terms, weights))
+    tensors = harness.Operands(x, w, radius, None, torch.tensor([factor]), dy)
+    y, *_ = extremes.run("cpu", case.but(bias=False, scale=True), tensors, "direct")
+    assert torch.equal(y, torch.full_like(y, wanted))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")

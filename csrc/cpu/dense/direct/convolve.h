@@ -8,56 +8,10 @@
 // filters that end there are dropped.
 #pragma once
 
-#include "../tasks.h"
 #include "phase_plan.h"
+#include "regions.h"
 
 namespace sdc::direct {
-
-constexpr Index kSourceFloats = 48 << 10;   // Of one region: under half of a small L2 cache.
-constexpr Index kLeastPixels = 96;          // Fewer would not repay fetching each panel.
-constexpr Index kFewPlanes = 8;             // As many as a set of the L1 cache holds lines.
-constexpr Index kManyPixels = 1024;         // More are taken only while their results
-constexpr Index kResultFloats = 128 << 10;  // stay within this.
-// Each region reads all the weights, so those beyond the L2 cache call for more pixels, within a copy of bounded size.
-constexpr Index kWeightsPerPixel = 256, kCopyFloats = 3 << 19;
-
-inline Dense plan(const Problem& p, bool transposed, Index parts) {
-  return Dense(p, transposed, false, parts, [&](int radius) { return static_cast<double>(p.live_taps(radius)); });
-}
-
-// Cuts the results into regions that copy little more than they compute. `most` bounds their pixels; so does `budget`,
-// less what the halo adds, but not below `least`.
-inline Grid cut_regions(const Problem& p, Index batch, const View& result, double budget, Index least, Index most) {
-  const auto copied = [](const Axis& axis, double length) {
-    return std::min<double>(axis.kernel, 1 + axis.halo() / length);
-  };
-  const Index limit = std::clamp<double>(budget, least, std::max(least, most));
-  const auto overhead = [&](Index least_rows) {
-    const Rect rect = Grid(batch, result.height, result.width, limit, least_rows)[0].rect;
-    return copied(p.down, rect.rows.size()) * copied(p.across, rect.cols.size());
-  };
-  const bool dilated = p.down.dilation * p.across.dilation > 1;
-  const Index least_rows = dilated && overhead(1) < overhead(2 * p.down.halo()) ? 1 : 2 * p.down.halo();
-  const Index pixels = dilated ? std::clamp<double>(2 * budget / overhead(least_rows), least, limit) : limit;
-  return Grid(batch, result.height, result.width, pixels, least_rows);
-}
-
-// The rings go in this many rounds: one for each if the radii differ between samples.
-inline Index rounds(const Problem& p) { return p.per == Per::kSample ? p.outer_ring() + 1 : 1; }
-inline Span rings_of_round(const Problem& p, Index round) {
-  return p.per == Per::kSample ? Span{round, round + 1} : Span{0, p.outer_ring() + 1};
-}
-
-// Whether products can take their numbers straight from these channels. Many planes would evict each other.
-inline bool readable_in_place(const View& view, Channels channels) {
-  return view.dtype == Dtype::kFloat32 && channels.consecutive() && (view.channel <= 1 || channels.count <= kFewPlanes);
-}
-
-// The same for pairs of bfloat16 channels, each of which must be one aligned word.
-inline bool pairs_in_place(const View& view, Channels channels) {
-  const Index counts = reinterpret_cast<Index>(view.data) / 2 | view.image | view.row | view.pixel;
-  return view.channel == 1 && channels.consecutive() && (counts | channels.first | channels.count) % 2 == 0;
-}
 
 // The forward pass, or the input gradient if `transposed`.
 class Pass {
@@ -65,7 +19,7 @@ class Pass {
   Pass(const Problem& p, bool transposed)
       : packing_(p, transposed),
         p_(packing_.pairs ? unscaled(p) : p),
-        division_(plan_tasks(transposed)),
+        division_(plan_tasks(p, transposed, packing_.copy_lanes())),
         d_(plan(p_, transposed, division_.parts)),
         panel_floats_(checked_size({p.taps(), packing_.tap_stride})) {}
 
@@ -89,45 +43,9 @@ class Pass {
 
   static Problem unscaled(Problem p) { return p.scale = nullptr, p; }
 
-  // At most how many patches an image has.
-  static Index patches(const Problem& p, bool transposed) {
-    const auto along = [&](const Axis& axis) {
-      const Index padding = transposed ? std::max<Index>(axis.halo() - axis.padding, 0) : axis.padding;
-      const Index each_end = ceil_div(padding, std::max(axis.stride, axis.dilation));
-      return std::min(2 * std::min(each_end, axis.kernel) + 1, transposed ? axis.in : axis.out);
-    };
-    return along(p.down) * along(p.across);
-  }
-
-  // The input gradient keeps a copy of the source for each round.
-  static Index copies(const Problem& p, bool transposed) { return transposed ? rounds(p) : 1; }
-
-  // The floats for each pixel of a copy of the source.
-  Index copy_lanes() const { return spread(packing_.steps * (packing_.dots ? kLanes : 1)); }
-
-  Division plan_tasks(bool transposed) const {
-    const Problem& p = p_;
-    const Index pixel = copy_lanes();
-    const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
-    const double density = transposed ? 1 / strides : strides;  // Source pixels for each result pixel.
-    const double weights = double(p.group_channels) * p.group_filters * p.taps();
-    const double for_weights =
-        std::min(weights / kWeightsPerPixel, kCopyFloats / (pixel * std::max(density, 1.0) * copies(p, transposed)));
-    const Index least = std::clamp<double>(std::max<double>(kTileRows * patches(p, transposed), for_weights),
-                                           kLeastPixels, kManyPixels);
-    // Narrow results allow more pixels, which repay the plans: a strided input gradient has one for each phase.
-    const Index width = transposed ? p.group_channels : p.group_filters;
-    const Index lanes = std::max<Index>(p.channels_last ? p.groups * width : std::min<Index>(width, kPanel), kLanes);
-    const Index most = std::max(kResultFloats / lanes, kManyPixels);
-    const Grid grid =
-        cut_regions(p, p.batch, transposed ? p.dx : p.y, kSourceFloats / (pixel * density * copies(p, transposed)),
-                    least * (transposed ? std::min(strides, 4.0) : 1), most);
-    return Division(p, transposed, grid, grid.count() > p.threads ? 0 : p.taps());
-  }
-
   // Without a copy's padding, each patch is a product of its own, so most of them must be large.
   bool reads_in_place(const PanelTask& task) const {
-    const Index count = patches(d_.p, d_.transposed);
+    const Index count = patches(p_, d_.transposed);
     const auto suits = packing_.dots ? usable_in_place : packing_.pairs ? pairs_in_place : readable_in_place;
     return suits(d_.source, d_.sources(task.group)) && !(d_.transposed && d_.drops_filters()) &&
            (count <= 9 || 2 * kTileRows * count <= d_.result.bounds().area() ||
@@ -136,7 +54,7 @@ class Pass {
 
   bool writes_in_place(Index group) const {
     return d_.result.dtype == Dtype::kFloat32 && (d_.result.channel == 1 || d_.width == 1) && !d_.result.accumulate &&
-           d_.results(group).consecutive() && (d_.transposed || d_.p.per != Per::kSample);
+           d_.results(group).consecutive() && (d_.transposed || p_.per != Per::kSample);
   }
 
   // Makes the plan fit the task. A staged result has `lanes` floats for each pixel.
@@ -150,14 +68,14 @@ class Pass {
         plan->source.copied() != reads && plan->writes_in_place == writes) {
       return;
     }
-    const Phases phases(d_.p.down, d_.p.across, rect, d_.transposed);
+    const Phases phases(p_.down, p_.across, rect, d_.transposed);
     const auto stretches = [](const std::vector<Phase>& axis, Index size, Span limit) {
       return Stretches(axis.data(), axis.size(), {0, size}, limit);
     };
-    Layout source =
-        reads ? Layout(d_.source, packing_.pairs)
-              : Layout(stretches(phases.rows, d_.source.height, phases.sources.rows),
-                       stretches(phases.cols, d_.source.width, phases.sources.cols), copy_lanes(), packing_.pairs);
+    Layout source = reads ? Layout(d_.source, packing_.pairs)
+                          : Layout(stretches(phases.rows, d_.source.height, phases.sources.rows),
+                                   stretches(phases.cols, d_.source.width, phases.sources.cols), packing_.copy_lanes(),
+                                   packing_.pairs);
     plan = {images.size(), std::move(source), result, writes, {}};
     for (const Phase& down : phases.rows) {
       for (const Phase& across : phases.cols) {
@@ -185,7 +103,7 @@ class Pass {
   }
 
   void run(const PanelTask& task, const Panels& weights, std::optional<RegionPlan>& plan) const {
-    const Problem& p = d_.p;
+    const Problem& p = p_;
     const Index group = task.group;
     const Span images = task.region.images;
     const Channels sources = d_.sources(group).part({0, d_.live_depth(group, 0)});

@@ -2,7 +2,8 @@
 // and pixels are summed over. Pairs of bfloat16 hold the same pixel of two samples, which then count as one image.
 #pragma once
 
-#include "convolve.h"
+#include "regions.h"
+#include "source.h"
 
 namespace sdc::direct {
 
@@ -98,6 +99,7 @@ class GradientTask {
     return pairs_ ? (of(2 * image) & 0xffff) | (of(2 * image + 1) & ~0xffff) : of(image);
   }
 
+  // Has the products fetch what this region will copy or read.
   void expect(const Region& region) {
     const Rect read{p_.down.forward(region.rect.rows).sources(), p_.across.forward(region.rect.cols).sources()};
     const bool dense = read.area() <= 2 * p_.taps() * region.rect.area();  // Not so under a large dilation or stride.
@@ -193,8 +195,7 @@ class GradientTask {
     for (Index i = 0; i < block_.panels.size() && !sources_.empty(); ++i) {
       Product joined = product(o, i, 0);
       joined.picks = sources_.data(), joined.result_rows = results_.data();
-      const Index columns = d_.live_columns(block_.group, block_.panels.begin + i, rings.begin);
-      add_product(joined, sources_.size(), columns);
+      add_product(joined, sources_.size(), d_.live_columns(block_.group, block_.panels.begin + i, rings.begin));
     }
   }
 

@@ -29,6 +29,8 @@ class Packing {
   }
 
   Index steps_of(Index depth) const { return dots ? ceil_div(depth, kLanes) : (depth + pairs) >> pairs; }
+  // The floats for each pixel of a copy of the source.
+  Index copy_lanes() const { return spread(steps * (dots ? kLanes : 1)); }
   float factor(Index ring) const { return scale ? scale[ring] : 1; }
 
   void pack(const Dense& d, Index group, Index panel, float* to) const {

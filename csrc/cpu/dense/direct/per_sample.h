@@ -1,6 +1,7 @@
 // Dense layers with a radius for each sample: each sample is a direct convolution of its own, with its own sorting.
 #pragma once
 
+#include "convolve.h"
 #include "gradient.h"
 
 namespace sdc::per_sample {

@@ -7,6 +7,19 @@
 
 namespace sdc::direct {
 
+constexpr Index kFewPlanes = 8;  // As many as a set of the L1 cache holds lines.
+
+// Whether products can take their numbers straight from these channels. Many planes would evict each other.
+inline bool readable_in_place(const View& view, Channels channels) {
+  return view.dtype == Dtype::kFloat32 && channels.consecutive() && (view.channel <= 1 || channels.count <= kFewPlanes);
+}
+
+// The same for pairs of bfloat16 channels, each of which must be one aligned word.
+inline bool pairs_in_place(const View& view, Channels channels) {
+  const Index counts = reinterpret_cast<Index>(view.data) / 2 | view.image | view.row | view.pixel;
+  return view.channel == 1 && channels.consecutive() && (counts | channels.first | channels.count) % 2 == 0;
+}
+
 // Which positions along an axis a buffer holds. Under a large dilation the taps read stretches that lie far apart,
 // and what lies between them is left out.
 class Stretches {
