@@ -102,10 +102,13 @@ __attribute__((noinline)) void dot_pixels(const PixelProduct& p, Span span) {
     const float* rows[kRows];  // A short tile repeats its first pixel.
     SDC_UNROLL for (int row = 0; row < kRows; ++row) rows[row] =
         opaque(p.source + pixels[row < count ? row : 0].source);
+    // Each step fetches its line of the same pixels of the next tile.
+    const Index ahead = pixels[std::min<Index>(kRows, span.end - first - 1)].source - pixels[0].source;
     Vec sums[kFolds][kLanes] = {};
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
       const float* b = p.weights + run->b;
       for (const Index *step = p.steps + run->a, *end = step + run->depth; step < end; ++step, b += Columns * kLanes) {
+        SDC_UNROLL for (int row = 0; row < kRows; ++row) __builtin_prefetch(rows[row] + (*step + ahead));
         SDC_UNROLL for (int i = 0; i < kRows * Columns; ++i) {
           sums[i / kLanes][i % kLanes] += load(rows[i / Columns] + *step) * load(b + i % Columns * kLanes);
         }
