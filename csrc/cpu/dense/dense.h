@@ -47,6 +47,9 @@ class Dense {
   Channels results(Index group) const { return transposed ? channels(group) : filters(group); }
   Index panels() const { return ceil_div(width, kPanel); }
 
+  // No result channel from this one on has any tap.
+  Index live_width(Index group) const { return transposed ? width : order(group).live(0); }
+
   // How much of the sum, and how many columns of a panel, a ring's taps need.
   Index live_depth(Index group, Index ring) const { return transposed ? order(group).live(ring) : depth; }
   Index live_columns(Index group, Index panel, Index ring) const {
@@ -65,7 +68,7 @@ class Dense {
   // The reverse of `load_panel`, for a weight gradient.
   void store_panel(Index group, Index panel, Span steps, float* from, Index tap_stride) const {
     select(group, panel, steps, from, tap_stride);
-    const Span changed{0, p.dw.accumulate && !transposed ? order(group).live(0) : width};
+    const Span changed{0, p.dw.accumulate ? live_width(group) : width};
     copy_panel(store_maps, p.dw, group, panel_columns(panel) & changed, steps, from, tap_stride);
   }
 

@@ -103,11 +103,17 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
         else p.dtype != torch.float32 or not (p.channels_last or count <= _FEW_PLANES)
         for count, paired in ((w.channels, channel_pairs), (w.filters, filter_pairs))
     )
-    # With few channels, the weight gradient multiplies the padding too, but fills its tiles.
-    joins_taps = w.channels < (8 if lanes == 16 else 6) and p.taps > 1
-    weight_reads = (
-        (w.outputs * p.taps if joins_taps else w.reads) * ceil_div(p.batch, 1 + sample_pairs) / max(p.batch, 1)
+    # The weight gradient has the channels in the lanes if that saves many products, as in `transposes_gradient`.
+    saves = 1.3 * w.inputs * w.filters * w.channel_vectors < w.outputs * w.channels * w.filter_vectors
+    transposes = (
+        saves and p.stride == (1, 1) and (p.taps > 1 or not p.channels_last) and (by_sample or p.per != "sample")
     )
+    pixels, rows, vectors = (
+        (w.inputs, w.filters, w.channel_vectors) if transposes else (w.outputs, w.channels, w.filter_vectors)
+    )
+    # With few rows it multiplies the padding too, but fills its tiles.
+    joins_taps = rows < (8 if lanes == 16 else 6) and p.taps > 1
+    weight_reads = (pixels * p.taps if joins_taps else w.reads) * ceil_div(p.batch, 1 + sample_pairs) / max(p.batch, 1)
     # Sums of pairs are scaled and written ring by ring.
     rings = 1 if p.whole else p.outer_ring + 1
     return _shared(p, w) | {
@@ -118,16 +124,18 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
         "partial output": w.outputs * (w.filters % lanes > 0),
         "filter product": w.reads * channels * w.filter_vectors * (not filter_dots),
         "channel product": w.reads * filters * w.channel_vectors * (not channel_dots),
-        "weight product": weight_reads * w.channels * w.filter_vectors,
+        "weight product": weight_reads * rows * vectors,
         "filter panel": w.reads * channels * w.filter_panels * (not filter_dots),
         "channel panel": w.reads * filters * w.channel_panels * (not channel_dots),
-        "weight panel": weight_reads * w.channels * w.filter_panels,
+        "weight panel": weight_reads * rows * ceil_div(vectors, 2),
         # Products of up to half a vector take two steps at once.
         "wide filter product": w.reads * channels * w.filter_vectors * (2 * w.filters > lanes),
         "wide channel product": w.reads * filters * w.channel_vectors * (2 * w.channels > lanes),
         "filter dot": w.reads * w.filters * w.channel_vectors * filter_dots,
         "channel dot": w.reads * w.channels * w.filter_vectors * channel_dots,
-        "filter run": w.reads * w.filter_panels * (not joins_taps),
+        "filter run": w.reads * w.filter_panels,
+        "weight run": w.reads * ceil_div(vectors, 2) * (not joins_taps),
+        "transposed gradient": w.inputs * w.channel_vectors * transposes,
         "channel run": w.reads * w.channel_panels,
         "filter weight": packings * p.groups * p.taps * w.channels * w.filter_vectors,
         "channel weight": packings * p.groups * p.taps * w.filters * w.channel_vectors,

@@ -62,6 +62,7 @@ CASES = [
     DENSE.but(batch=1, channels=5, filters=300, size=3, radius=0.5, **LAST),  # Live filters are picked, piece by piece.
     DENSE.but(batch=6, channels=3, filters=20, size=30, radius=0.5, **LAST),  # And for sums over several regions.
     DENSE.but(channels=32, filters=2, radius=1, **LAST),  # Dot products, in place.
+    DENSE.but(channels=96, filters=34, groups=2, kernel=(2, 5), dilation=2, padding=(4, 0)),  # A transposed gradient.
     DENSE.but(channels=3, filters=21, stride=2),  # Those of the input gradient. The weight gradient joins its taps.
     DENSE.but(channels=2, filters=21, padding=0, per="sample", **LAST),  # Joined taps that need no copy.
     DENSE.but(channels=70, filters=21, size=5, radius=1, **LAST),  # Several sums go into a partial vector, in place.

@@ -107,7 +107,7 @@ class Pass {
     const Index group = task.group;
     const Span images = task.region.images;
     const Channels sources = d_.sources(group).part({0, d_.live_depth(group, 0)});
-    const Index last = d_.result.accumulate && !d_.transposed ? d_.order(group).live(0) : d_.width;
+    const Index last = d_.result.accumulate ? d_.live_width(group) : d_.width;
     const Span panels = task.panels & Span{0, ceil_div(last, kPanel)};
     if (panels.empty() || (d_.result.accumulate && sources.count == 0)) return;
     // Staged channels-last results are written once all the channels of a pixel are there.
