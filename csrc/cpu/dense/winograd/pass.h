@@ -22,8 +22,8 @@ namespace sdc::winograd {
 constexpr Index kSourceFloats = 48 << 10;  // A region's transformed source: under half of a small L2 cache.
 constexpr Index kLeastTiles = 48;          // Fewer would not repay fetching each panel from the L3 cache.
 constexpr Index kSharedFloats = 3 << 20;   // Larger transformed weights would come from memory each time,
-constexpr Index kPrivateFloats = 5 << 19;  // so they are made afresh for regions of this size, or of half of it
-constexpr Index kPrivateTiles = 128;       // if that holds the tiles that repay them.
+constexpr Index kPrivateFloats = 5 << 18;  // so they are made afresh for regions that a busy L3 cache still holds,
+constexpr Index kPrivateTiles = 64;        // but of at least the tiles that repay them.
 constexpr Index kShortRun = 48;            // Of a sum whose rounding the transform amplifies much.
 
 // The forward pass, or the input gradient if `transposed`.
@@ -131,9 +131,9 @@ class Pass {
     const Index tile_floats = points_ * (transposed ? p.group_filters : p.group_channels);
     const Grid small = tiling_.grid(p.batch, std::max(kLeastTiles, kSourceFloats / tile_floats));
     if (small.count() > 3 * p.threads && weights_fit(p)) return Division(p, transposed, small, 0);
-    const Index tiles =
-        std::clamp<Index>(kPrivateTiles, kPrivateFloats / 2 / tile_floats, kPrivateFloats / tile_floats);
-    return Division(p, transposed, tiling_.grid(p.batch, std::max(kLeastTiles, tiles)), 1);
+    // Beyond twice as many tiles little is gained, so such regions take only half the room.
+    const Index room = kPrivateFloats / tile_floats, tiles = std::clamp(2 * kPrivateTiles, room / 2, room);
+    return Division(p, transposed, tiling_.grid(p.batch, std::max(kPrivateTiles, tiles)), 1);
   }
 
   struct PackPanel {
