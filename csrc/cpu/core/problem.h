@@ -111,6 +111,15 @@ class Taps {
   std::vector<Tap> taps_;
 };
 
+// Fills that span of `order` with its own indices, the widest first. Equals keep their order.
+inline void sort_by_radius(const int* radii, Span span, Index outer_ring, int* order) {
+  std::vector<int> next(outer_ring + 3);
+  next[0] = span.begin;
+  for (Index i = span.begin; i < span.end; ++i) ++next[outer_ring - radii[i] + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  for (Index i = span.begin; i < span.end; ++i) order[next[outer_ring - radii[i]]++] = i;
+}
+
 // Filters (or groups) in the slots where a kernel takes them: widest first if that pays, else as they come.
 class Order {
  public:
@@ -144,18 +153,11 @@ class Order {
   template <class Work>
   void sort(Index outer_ring, Index tile, Index unsorted_tile, Work work, double price, Index part) {
     const Index count = radii_.size();
-    std::vector<int> next(outer_ring + 3), order(count), sorted(count);
+    std::vector<int> order(count), sorted(count);
     for (Index first = 0; first < count; first += part) {
-      const Index end = std::min(first + part, count);
-      std::fill(next.begin(), next.end(), 0), next[0] = first;
-      for (Index i = first; i < end; ++i) ++next[outer_ring - radii_[i] + 1];
-      std::partial_sum(next.begin(), next.end(), next.begin());
-      for (Index i = first; i < end; ++i) {
-        const int slot = next[outer_ring - radii_[i]]++;
-        order[slot] = i;
-        sorted[slot] = radii_[i];
-      }
+      sort_by_radius(radii_.data(), {first, std::min(first + part, count)}, outer_ring, order.data());
     }
+    for (Index slot = 0; slot < count; ++slot) sorted[slot] = radii_[order[slot]];
     double saved = 0;
     for (Index slot = 0; slot < count; slot += unsorted_tile) {
       saved += std::min(unsorted_tile, count - slot) * work(widest({slot, slot + unsorted_tile}));

@@ -76,7 +76,8 @@ class Shuffle {
   // What a vector costs to shuffle in a copy; to copy for that alone; and the same if a unit's staged maps are so large
   // that those arriving from memory push them out of the L2 cache. Then what a block costs to sort, and each
   // of its taps to read out of order.
-  static constexpr double kShuffled = 2, kStaged = 10, kSpilled = 25, kPlanned = 1000, kWeight = 6;
+  static constexpr double kShuffled = kLanes == 16 ? 4 : 7, kStaged = 10, kSpilled = 25;
+  static constexpr double kPlanned = 1000, kWeight = 6;
   static constexpr Index kCachedFloats = 32 << 10;
 
   // The products along one axis that are not skipped, for a filter of this radius.
@@ -89,20 +90,15 @@ class Shuffle {
 
   Shuffle(const Problem& p, Index units)
       : units_(units), sizes_(p.groups / kLanes), order_(p.groups), picks_(p.groups), places_(p.groups) {
-    const Index sorted = p.groups / kLanes * kLanes, outer = p.outer_ring();
+    const Index sorted = p.groups / kLanes * kLanes;
     std::iota(order_.begin() + sorted, order_.end(), sorted);
-    std::vector<int> next(outer + 3);
     for (Index unit = 0; unit < units; ++unit) {
       const Span blocks = share(sorted / kLanes, units, unit);
-      const Index first = blocks.begin * kLanes, count = blocks.size() * kLanes;
-      const int* radii = p.radii + first;
+      const Index first = blocks.begin * kLanes, end = blocks.end * kLanes;
       sizes_[blocks.begin] = blocks.size();
-      std::fill(next.begin(), next.end(), 0);
-      for (int i = 0; i < count; ++i) ++next[outer - radii[i] + 1];
-      std::partial_sum(next.begin(), next.end(), next.begin());
-      for (int i = 0; i < count; ++i) {
-        const int place = next[outer - radii[i]]++;
-        order_[first + place] = first + i, picks_[first + place] = i, places_[first + i] = place;
+      sort_by_radius(p.radii, {first, end}, p.outer_ring(), order_.data());
+      for (Index lane = first; lane < end; ++lane) {
+        picks_[lane] = order_[lane] - first, places_[order_[lane]] = lane - first;
       }
     }
   }

@@ -19,7 +19,7 @@ class SlidingTask {
         overlap_(k.members(1).order ? schedule.overlap() : 0),
         channels_(overlap_ ? Channels{k.members(1)[0], k.blocks() * kLanes} : k.members(p.group_channels)),
         filters_(overlap_ ? channels_ : k.members(p.group_filters)),
-        batch_(images_at_once()),
+        at_once_(images_at_once()),
         weights_({with_weights, k.floats()}),
         selected_({with_weights && p.per == Per::kSample, k.floats()}) {
     if (with_weights) k.load(weights_);
@@ -35,7 +35,7 @@ class SlidingTask {
       }
       const Phase down = piece.down.forward(piece.outputs.rows), across = p.across.forward(piece.outputs.cols);
       const Patch x = patch(piece.x, channels_, sources_of(piece)), y = patch(piece.y, filters_, piece.outputs);
-      for_each_batch(piece, [&](Span images) {
+      for_each_span(piece, [&](Span images) {
         x.load(images);
         prefetch(piece, r, images, y, false);
         slide_filters<false>(piece, images, down, across, x, y, weights_of(images.begin));
@@ -63,7 +63,7 @@ class SlidingTask {
       const Patch dy = patch(piece.y, filters_, piece.outputs | phases.sources);
       const Patch x = patch(piece.x, channels_, total ? sources_of(piece) : Rect{});
       const Patch dx = patch(piece.dx, channels_, inputs);
-      for_each_batch(piece, [&](Span images) {
+      for_each_span(piece, [&](Span images) {
         dy.load(images);
         if (total) x.load(images);
         prefetch(piece, r, images, dx, true);
@@ -87,7 +87,7 @@ class SlidingTask {
   // If a pass's maps have this many bytes, its results would leave the L3 cache before anything read them.
   static constexpr Index kStreamedBytes = 32 << 20;
 
-  static constexpr Index kBatchInPlace = 32 << 10, kBatchStaged = 4 << 10;  // The floats of several images.
+  static constexpr Index kAtOnceInPlace = 32 << 10, kAtOnceStaged = 4 << 10;  // The floats of several images.
 
   // Consecutive blocks with the same largest radius.
   struct Window {
@@ -101,7 +101,7 @@ class SlidingTask {
   }
 
   Patch patch(const View& view, Channels channels, Rect rect) const {
-    return Patch(view, channels, rect, batch_, channels.step, Schedule::may_stay(p, view), shuffle_);
+    return Patch(view, channels, rect, at_once_, channels.step, Schedule::may_stay(p, view), shuffle_);
   }
 
   // Small images go several at once, or preparing each would take longer than computing it. Their staged maps stay in
@@ -111,19 +111,21 @@ class SlidingTask {
         std::max(p.down.in * p.across.in * p.group_channels, p.down.out * p.across.out * p.group_filters);
     const bool in_place = schedule_.all_in_place();
     if (p.per == Per::kSample || (!in_place && from_memory(p))) return 1;
-    return std::clamp<Index>((in_place ? kBatchInPlace : kBatchStaged) / (pixels * k.blocks() * kLanes), 1, p.batch);
+    return std::clamp<Index>((in_place ? kAtOnceInPlace : kAtOnceStaged) / (pixels * k.blocks() * kLanes), 1, p.batch);
   }
 
   // Calls `f(images)` for those of the region that go at once.
   template <class F>
-  void for_each_batch(const Piece& piece, F f) {
-    for (Index image = piece.images.begin; image < piece.images.end; image += batch_) {
+  void for_each_span(const Piece& piece, F f) {
+    for (Index image = piece.images.begin; image < piece.images.end; image += at_once_) {
       if (p.per == Per::kSample) find_windows(image);
-      f(batch_from(piece, image));
+      f(span_from(piece, image));
     }
   }
 
-  Span batch_from(const Piece& piece, Index image) const { return {image, std::min(image + batch_, piece.images.end)}; }
+  Span span_from(const Piece& piece, Index image) const {
+    return {image, std::min(image + at_once_, piece.images.end)};
+  }
 
   Rect sources_of(const Piece& piece) const {
     return {piece.down.forward(piece.outputs.rows).sources(), p.across.forward(piece.outputs.cols).sources()};
@@ -201,8 +203,9 @@ class SlidingTask {
     prefetcher_.clear();
     if (!from_memory(p)) return;
     // A shuffle keeps the channels of a chunk among themselves.
-    const Channels channels = shuffle_ ? Channels{channels_.order - shuffle_->order(), channels_.count} : channels_;
-    const Channels filters = shuffle_ ? channels : filters_;
+    Channels channels = shuffle_ ? Channels{channels_.order - shuffle_->order(), channels_.count} : channels_;
+    channels.count -= overlap_;
+    const Channels filters = shuffle_ || overlap_ ? channels : filters_;
     const auto add_result = [&](const Piece& of, Span which) {
       if (backward) return prefetcher_.add(of.dx, which, channels, owned_inputs(of));
       prefetcher_.add(of.y, which, filters, of.outputs);
@@ -212,7 +215,7 @@ class SlidingTask {
     const bool last = images.end == piece.images.end;
     if (!last || r + 1 < regions_.end) {
       const Piece next = last ? schedule_.region(r + 1) : piece;
-      const Span which = batch_from(next, last ? next.images.begin : images.end);
+      const Span which = span_from(next, last ? next.images.begin : images.end);
       Rect sources = sources_of(next);
       if (which == images && next.x.data == piece.x.data && next.outputs.cols == piece.outputs.cols) {
         sources.rows.begin = std::max(sources.rows.begin, sources_of(piece).rows.end);
@@ -304,7 +307,7 @@ class SlidingTask {
   const Span regions_;
   const Index overlap_;  // Of the last block, if that is among these.
   const Channels channels_, filters_;
-  const Index batch_;  // How many images go at once.
+  const Index at_once_;  // How many images go at once.
   const Scratch weights_, selected_;
   std::vector<Window> windows_;
   Prefetcher prefetcher_;
