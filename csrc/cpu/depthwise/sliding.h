@@ -30,7 +30,7 @@ struct Choice {
 };
 
 template <bool Gradient, int Pixels, int Taps, int Stride>
-constexpr Choice kWindow{{Pixels, Taps, Stride != 0}, run_window<Gradient, Pixels, Taps, Stride>};
+constexpr Choice kWindow{{Pixels, Taps, (Taps > 1)}, run_window<Gradient, Pixels, Taps, Stride>};
 
 constexpr int kWide = kRegisters >= 32 ? 14 : 8;  // The most results in a strip.
 
@@ -57,7 +57,7 @@ Choice choose_window(const Phase& across, Index source_cols) {
   Choice found;
   if (across.stride > 1 || (dilated && count < kTiny)) {
     with_constant<8, 7>(strip_width<Gradient>(across.count, 1), [&](auto size) {
-      found = kWindow<Gradient, size(), 1, 0>;
+      found = kWindow<Gradient, size(), 1, 1>;
       if (across.stride != 2 || dilated || taps < 3) return;
       with_constant<3, 7, 5>(taps, [&](auto held) { found = kWindow<Gradient, decltype(size)::value, held(), 2>; });
     });

@@ -36,11 +36,11 @@ struct Band {
 
 // What a whole strip has present, if it meets padding by half the kernel on its left, or on its right.
 constexpr Present usual(int pixels, int taps, int stride, bool left, bool right) {
-  const int step = std::max(stride, 1), sources = (pixels - 1) * step + taps;
-  return bits(left * (taps - 1) / 2, sources - right * std::max(taps / 2 - step + 1, 0)) | bits(0, taps) << kTapBits;
+  const int sources = (pixels - 1) * stride + taps;
+  return bits(left * (taps - 1) / 2, sources - right * std::max(taps / 2 - stride + 1, 0)) | bits(0, taps) << kTapBits;
 }
 
-// Stride 0 stands for any stride, with one tap at a time. All passes have `Known` present, unless that is 0.
+// With one tap at a time, stride 1 stands for any. All passes have `Known` present, unless that is 0.
 template <bool Gradient, int Pixels, int Taps, int Stride, Present Known>
 class Window {
  public:
@@ -90,10 +90,11 @@ class Window {
   }
 
  private:
-  static constexpr int kStep = Stride ? Stride : 1, kSources = (Pixels - 1) * kStep + Taps;
+  static constexpr int kSources = (Pixels - 1) * Stride + Taps;
   static constexpr Present kAll = usual(Pixels, Taps, Stride, false, false);
   // The lines that a kernel row prefetches: enough for the sources and the results of a square window.
-  static constexpr int kFetched = Stride ? ceil_div(Pixels * (Stride * Stride + 1) * kLanes, kLineFloats* Taps) : 2;
+  static constexpr int kFetched =
+      Taps == 1 ? 4 : ceil_div((Stride * Stride + 1) * Pixels * kLanes, (Taps * kLineFloats));
   // Only whole lines may be streamed. If a vector is half of one, an even block's results wait for the next block's.
   static constexpr bool kHalves = kCanStream && !Gradient && kLanes < kLineFloats;
 
@@ -189,8 +190,8 @@ class Window {
       if (!has(s)) continue;
       const Vec value = Taps > 1 ? in_register(load(source)) : load(source);
       SDC_UNROLL for (int t = Taps - 1; t >= 0; --t) {
-        const int i = (s - t) / kStep;
-        if (s < t || (s - t) % kStep || i >= Pixels) continue;
+        const int i = (s - t) / Stride;
+        if (s < t || (s - t) % Stride || i >= Pixels) continue;
         if constexpr (Gradient) {
           held[t] += results[0][i] * value;
         } else if (t == Taps - 2 && has_tail(Sure, i)) {
@@ -248,7 +249,13 @@ void run_window(const Band& band, const Strip& strip) {
   constexpr std::integral_constant<int, Pixels> whole;
   constexpr std::true_type padded;
   constexpr std::false_type inside;
-  if (runs(whole, padded, padded)) return;
+  // Kernels that are rare, or long enough to hide the branches, are not worth the time to compile such code.
+  if constexpr (Taps != 4 && (Taps != 7 || Stride == 1) && (Taps != 2 || !Gradient)) {
+    if (runs(whole, padded, padded)) return;
+    if constexpr (Pixels > kTiny && Taps != kNarrowTaps) {
+      if (runs(whole, inside, inside) || runs(whole, padded, inside) || runs(whole, inside, padded)) return;
+    }
+  }
   // Maps of three and of two columns.
   if constexpr (Pixels == kTiny && (Taps == 3 || Taps == 5)) {
     if (runs(std::integral_constant<int, 3>{}, padded, padded)) return;
@@ -256,13 +263,10 @@ void run_window(const Band& band, const Strip& strip) {
   if constexpr (Pixels == kTiny && Taps == 3) {
     if (runs(std::integral_constant<int, 2>{}, padded, padded)) return;
   }
-  if constexpr (Pixels > kTiny && Taps != kNarrowTaps) {
-    if (runs(whole, inside, inside) || runs(whole, padded, inside) || runs(whole, inside, padded)) return;
-    // The rest of a row may fit a smaller window.
+  // The rest of a row may fit a smaller window.
+  if constexpr (Pixels > kTiny && Taps != kNarrowTaps && Stride == 1) {
     constexpr int kFewer = Pixels > 8 ? 7 : kTiny;
-    if constexpr (Stride == 1) {
-      if (strip.pixels <= kFewer) return run_window<Gradient, kFewer, Taps, 1>(band, strip);
-    }
+    if (strip.pixels <= kFewer) return run_window<Gradient, kFewer, Taps, 1>(band, strip);
   }
   Window<Gradient, Pixels, Taps, Stride, 0>::run(band, strip);
 }
