@@ -91,16 +91,11 @@ class Kernels {
     }
   }
 
-  // Copies the kernels with the taps that are dead in this sample zeroed.
-  void select_sample(Index sample, const float* from, float* to) const {
-    for_each_vector(sample,
-                    [=](Index at, IntVec live) SDC_LAMBDA { store(to + at, keep(live, sdc::load(from + at))); });
-  }
-
-  // The kernels as this sample sees them. If samples differ, they are copied to `room`.
+  // The kernels as this sample sees them. If samples differ, they are copied to `room` without its dead taps.
   float* of_sample(Index sample, float* kernels, float* room) const {
     if (p.per != Per::kSample) return kernels;
-    select_sample(sample, kernels, room);
+    for_each_vector(sample,
+                    [=](Index at, IntVec live) SDC_LAMBDA { store(room + at, keep(live, sdc::load(kernels + at))); });
     return room;
   }
 

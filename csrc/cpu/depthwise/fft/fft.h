@@ -60,14 +60,11 @@ class Block {
     return Maps::by_pixel(data, {{0, p.down.kernel}, {0, p.across.kernel}}, kLanes);
   }
 
-  // The kernels of the current sample, and then the biases.
-  float* kernels() const { return p.per == Per::kSample ? selected_ : weights_; }
-
   void transform_kernels(Index sample) {
     sample_ = sample, radii_ = k.radii_in(sample, 0, 0);
     if (!result_.data) return;
-    if (p.per == Per::kSample) k.select_sample(sample, weights_, selected_);
-    kernel_sizes_ = plane_.analyse_rows(kernel_maps(kernels()), t.down.taps(), t.across.taps(), rows_);
+    kernels_ = k.of_sample(sample, weights_, selected_);
+    kernel_sizes_ = plane_.analyse_rows(kernel_maps(kernels_), t.down.taps(), t.across.taps(), rows_);
     plane_.analyse_columns(rows_, t.down.taps(), spectrum_);
     gain_ = square_root(plane_.normalise(spectrum_).largest) * float(plane_.points());
   }
@@ -109,7 +106,7 @@ class Block {
     const auto [rows, cols] = tile.results;
     const Patch patch(result_, channels_, tile.results);
     const Maps results = patch.maps(tile.image);
-    const Vec bias = load(k.bias_of(kernels(), 0));
+    const Vec bias = load(k.bias_of(kernels_, 0));
     const IntVec largest =
         plane_.synthesise_rows(rows_, t.down.results(rows), t.across.results(cols), results, floor, bias);
     if (!floor.is_negligible(largest)) {
@@ -196,8 +193,7 @@ class Block {
     });
     if (!negligible) doubtful = live_window();
     if (!doubtful.rows.empty()) sum_gradients(run.tiles, cropped(maps, doubtful));
-    if (p.per == Per::kSample) k.select_sample(sample_, found, found);
-    move_sums(found, gradients_, k.floats());
+    k.collect(sample_, found, gradients_);
   }
 
   Rect live_window() const { return {p.down.window(largest_lane(radii_)), p.across.window(largest_lane(radii_))}; }
@@ -228,7 +224,7 @@ class Block {
     const Rect live = live_window();
     for (const Phase& down : phases.rows) {
       for (const Phase& across : phases.cols) {
-        slide<false>(direct(down.only_taps(live.rows), across.only_taps(live.cols), sources, results, kernels()));
+        slide<false>(direct(down.only_taps(live.rows), across.only_taps(live.cols), sources, results, kernels_));
       }
     }
   }
@@ -263,7 +259,8 @@ class Block {
   Plane plane_;
   Rows rows_, partner_rows_;
   const Scratch weights_, selected_, spectrum_, sum_, listed_;
-  Vec gain_{};  // The most by which the kernel amplifies a frequency.
+  float* kernels_ = nullptr;  // Of the current sample, and then the biases.
+  Vec gain_{};                // The most by which the kernel amplifies a frequency.
   IntVec radii_{};
   Index sample_ = 0;
   Sizes kernel_sizes_;
