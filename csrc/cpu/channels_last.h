@@ -17,8 +17,8 @@ class ChannelsLastCopy {
         channels_{0, channels},
         copied_(tensor.data && tensor.channel != 1),
         threads_(p.threads),
+        batch_(p.batch),
         pixel_(spread(channels)),
-        grid_(p.batch, tensor.height, tensor.width, std::max(kTaskFloats / pixel_, kLeastPixels), 1),
         data_({copied_, p.batch, tensor.height, tensor.width, pixel_}) {}
 
   View view() const {
@@ -36,8 +36,10 @@ class ChannelsLastCopy {
 
   template <class Move>
   void copy(Move move) const {
-    parallel_for(threads_, copied_ ? grid_.count() : 0, [&](Index task) {
-      const Region region = grid_[task];
+    if (!copied_) return;
+    const Grid grid(batch_, tensor_.height, tensor_.width, std::max(kTaskFloats / pixel_, kLeastPixels), 1);
+    parallel_for(threads_, grid.count(), [&](Index task) {
+      const Region region = grid[task];
       for (Index image = region.images.begin; image < region.images.end; ++image) {
         move(tensor_, image, channels_, in_place(view(), image, channels_).within(region.rect));
       }
@@ -47,8 +49,7 @@ class ChannelsLastCopy {
   const View tensor_;
   const Channels channels_;
   const bool copied_;
-  const Index threads_, pixel_;
-  const Grid grid_;
+  const Index threads_, batch_, pixel_;
   const Scratch data_;
 };
 

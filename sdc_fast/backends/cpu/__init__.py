@@ -1,4 +1,4 @@
-"""The C++ kernels of csrc/cpu: direct, Winograd, depthwise and FFT. They compute in float32."""
+"""The C++ kernels of csrc/cpu: direct, Winograd, depthwise and FFT. They add in float32."""
 
 import math
 

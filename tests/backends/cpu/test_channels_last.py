@@ -26,6 +26,13 @@ def test_chunks_of_samples_add_up(case):
     harness.assert_results(case, extremes.run("cpu", case, tensors, "winograd"), harness.expected(case, tensors))
 
 
+@pytest.mark.parametrize("needs", [(True, False, False), (False, True, False), (False, True, True)], ids=str)
+@pytest.mark.parametrize("rank", [2, 3])
+def test_each_gradient_can_be_made_alone(rank, needs):
+    case = DILATED.but(rank=rank, batch=2, size=6, dilation=2, padding=2, needs=needs)
+    assert "winograd" in harness.check_variants("cpu", case)
+
+
 @pytest.mark.parametrize("value", extremes.VALUES)
 @pytest.mark.parametrize("operand", ["x", "dy"])
 def test_the_copies_keep_the_promises(operand, value):
