@@ -143,6 +143,6 @@ def _is_small(p: Problem) -> bool:
 
 
 def _crashes_baseline(p: Problem) -> bool:
-    """torch crashes or is wrong on these (see backends/aten.py), so there is nothing to compare with."""
+    """torch crashes, hangs or is wrong on these (see backends/aten.py), so there is nothing to compare with."""
     centre = p._replace(kernel_size=(1,) * p.rank) if p.per == "sample" else p  # One baseline convolves with it alone.
-    return p.channels_last and aten.needs_channels_first(centre)
+    return aten.may_hang(p) or (p.channels_last and aten.needs_channels_first(centre))

@@ -17,8 +17,22 @@ def uses_onednn(dtype: torch.dtype) -> bool:
 
 
 def needs_float32(problem: Problem) -> bool:
-    """Say whether torch would add in a half-precision type, as its CPU convolution does without oneDNN."""
-    return problem.dtype.itemsize == 2 and problem.device.type == "cpu" and not uses_onednn(problem.dtype)
+    """Say whether torch would add in a half-precision type, as its CPU convolution does without oneDNN, or hang."""
+    narrow = problem.dtype.itemsize == 2 and problem.device.type == "cpu"
+    return narrow and (not uses_onednn(problem.dtype) or may_hang(problem))
+
+
+def may_hang(problem: Problem) -> bool:
+    """Say whether oneDNN in torch 2.14 could loop for ever while it generates a 16-bit depthwise kernel.
+
+    It does when the sums of a long row leave no register for a weight. Whether they do also depends on the channels and
+    the threads. That kernel takes channels-last maps, and any in 3-D or in float16.
+    """
+    p = problem
+    if p.dtype.itemsize != 2 or p.device.type != "cpu" or not p.group_channels == p.group_filters == 1:
+        return False
+    long_rows = p.kernel_size[-1] >= 15 and p.out_size[-1] >= 30 and p.stride[-1] == max(p.dilation) == 1
+    return long_rows and (p.channels_last or p.rank == 3 or p.dtype == torch.float16) and uses_onednn(p.dtype)
 
 
 def needs_channels_first(problem: Problem) -> bool:

@@ -1,5 +1,9 @@
 """What is particular to `masked`: its few operations, and the faults of torch that it avoids."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -90,3 +94,28 @@ def test_an_accelerated_call_takes_whatever_torch_does(change):
 def test_a_strided_pointwise_kernel_on_few_channels_does_not_crash(channels):
     case = Case(channels=channels, filters=8, size=32, kernel=1, stride=2, padding=0, layout="channels_last")
     harness.check("masked", case, device=torch.device("cpu"))
+
+
+LONG_ROWS = """
+import torch, sdc_fast
+from tests import harness
+
+torch.set_num_threads(2)
+for channels, size, kernel, layout in [
+    (3, (4, 31), (1, 15), "channels_last"),
+    (32, (7, 40), (3, 17), "channels_last"),
+    (8, (2, 4, 40), (1, 3, 17), "contiguous"),
+]:
+    padding = tuple(side // 2 for side in kernel)
+    case = harness.Case(1, channels, channels, size, kernel, 1, padding, 1, channels, rank=len(size), layout=layout)
+    case = case.but(dtype=torch.bfloat16, radius=max(padding))
+    harness.check("masked", case, device=torch.device("cpu"))
+    x, w, _, bias, *_ = tensors = harness.operands(case)
+    y = getattr(sdc_fast, f"conv{case.rank}d")(x, w, None, bias, **case.options, backend="masked")
+    harness.assert_close(y, harness.expected(case, tensors)[0], case.tolerance)
+"""
+
+
+def test_a_16_bit_depthwise_kernel_on_long_rows_does_not_hang():
+    """Only another process can be stopped inside oneDNN."""
+    subprocess.run([sys.executable, "-c", LONG_ROWS], cwd=Path(__file__).parents[3], check=True, timeout=120)
