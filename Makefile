@@ -13,7 +13,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 help: ## List these jobs
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
 
-$(READY): pyproject.toml setup.py $(wildcard csrc/cpu/*.* csrc/cpu/*/*)
+$(READY): pyproject.toml setup.py $(shell find csrc/cpu -type f)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -e ".[dev]" $(PINS)
 	touch $@
