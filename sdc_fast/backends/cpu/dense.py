@@ -4,7 +4,6 @@ A product is one multiply-add of vectors. The forward pass has filters in the la
 there, so both kinds are counted, and each pass has its own prices for them.
 """
 
-import functools
 import math
 
 import torch
@@ -75,7 +74,6 @@ def _shared(p: Problem, w: Work) -> dict[str, float]:
     }
 
 
-@functools.cache
 def _multiplies_pairs() -> bool:
     """Mirrors `multiplies_pairs` in csrc/cpu/core/pairs.h, for the AVX-512 build."""
     capabilities = torch.cpu.get_capabilities()

@@ -45,7 +45,6 @@ def test_usual_layers_get_their_algorithm(case, algorithm, layout):
     [
         (Case(batch=128, channels=512, filters=512, size=1, per="sample"), "direct-by-sample"),
         (Case(batch=128, channels=512, filters=512, size=2, per="sample"), "direct-by-sample"),
-        (Case(batch=1, channels=32, filters=32, size=512, dilation=128, padding=128), "winograd"),
     ],
     ids=repr,
 )
@@ -54,9 +53,25 @@ def test_an_algorithm_is_avoided_where_it_would_move_far_more_than_it_computes(c
     assert slow in offered[1:]
 
 
-def test_onednn_keeps_large_channels_last_maps_with_too_few_channels_to_fill_a_vector():
-    case = Case(batch=8, channels=3, filters=2, kernel=2, size=400, layout="channels_last")
-    assert not cpu.pays(problem_of(case), STEP)
+@on_x86
+@pytest.mark.parametrize(
+    ("case", "algorithm"),
+    [
+        (Case(batch=8, channels=3, filters=2, kernel=2, size=400, layout="channels_last"), "direct-planar"),
+        (Case(batch=2, channels=64, filters=64, size=128, dilation=4, padding=4), "winograd"),
+        (Case(rank=1, batch=185, channels=1400, filters=1400, groups=1400, size=8, kernel=59, padding=29), "depthwise"),
+        (Case(rank=1, batch=32, channels=256, filters=256, groups=256, size=250, kernel=31, padding=15), "planar"),
+        (Case(rank=3, batch=4, channels=216, filters=216, groups=216, size=14, layout="channels_last"), "depthwise-3d"),
+    ],
+    ids=repr,
+)
+def test_special_layers_train_on_the_algorithm_made_for_them(case, algorithm):
+    assert cpu.variants(problem_of(case), Pass.WEIGHT_GRADIENT)[0] == algorithm
+    assert cpu.pays(problem_of(case), STEP)
+
+
+def test_onednn_keeps_a_forward_pass_on_which_it_is_level():
+    assert not cpu.pays(problem_of(LAYER.but(stride=2, layout="channels_last"))._replace(whole=True), FORWARD_ONLY)
 
 
 def test_matrix_units_keep_dense_16_bit_layers_but_not_depthwise_ones():
@@ -69,8 +84,11 @@ def test_matrix_units_keep_dense_16_bit_layers_but_not_depthwise_ones():
         assert cpu.pays(problem_of(dense.but(groups=128, kernel=7, padding=3)), STEP)
 
 
-def test_every_algorithm_and_every_kind_of_masked_layer_has_prices():
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_all_work_of_every_algorithm_and_every_kind_of_masked_layer_has_a_price(rank):
     rng = random.Random(0)
     for _ in range(60):
-        problem = problem_of(harness.acceptable("cpu", harness.random_case(rng), "cpu"))
+        problem = problem_of(harness.acceptable("cpu", harness.random_case(rng, rank=rank), "cpu"))
         assert min(rule.compare(problem, STEP)) > 0
+        for name, work in rule.our_counts(problem).items():
+            assert work.keys() <= rule.table()["prices"][name].keys(), name
