@@ -17,8 +17,8 @@ class GradientPass : Pass {
   void run(bool with_input) const {
     Grid grid = tiling_.grid(d_.p.batch, kGradientTiles);
     // A block may be longer if the layer is narrow the other way.
-    const Index side =
-        std::clamp(kGradientSide * kGradientSide / std::min(d_.depth, d_.width), kGradientSide, 2 * kGradientSide);
+    const Index square = has_large_tiles() ? kGradientSide / 2 : kGradientSide;
+    const Index side = std::clamp(square * square / std::min(d_.depth, d_.width), square, 2 * square);
     const bool together =
         with_input && std::max(d_.depth, d_.width) <= side && grid.count() >= 2 * d_.p.threads && weights_fit(d_.p);
     if (with_input && !together) convolve();

@@ -121,6 +121,9 @@ class Pass {
     }
   }
 
+  // The buffers of 7x7 kernels are so large that they take smaller blocks, to lean less on an L3 cache that others share.
+  bool has_large_tiles() const { return points_ > 8 * 8; }
+
   Index panel_floats() const { return checked_size({points_, spread(d_.depth * kPanel)}); }
   bool weights_fit(const Problem& p) const {
     return checked_size({points_, p.groups, round_up(p.group_filters, kPanel), round_up(p.group_channels, kPanel)}) <=
@@ -132,7 +135,8 @@ class Pass {
     const Grid small = tiling_.grid(p.batch, std::max(kLeastTiles, kSourceFloats / tile_floats));
     if (small.count() > 3 * p.threads && weights_fit(p)) return Division(p, transposed, small, 0);
     // Beyond twice as many tiles little is gained, so such regions take only half the room.
-    const Index room = kPrivateFloats / tile_floats, tiles = std::clamp(2 * kPrivateTiles, room / 2, room);
+    const Index room = has_large_tiles() ? 0 : kPrivateFloats / tile_floats;
+    const Index tiles = std::clamp(2 * kPrivateTiles, room / 2, room);
     return Division(p, transposed, tiling_.grid(p.batch, std::max(kPrivateTiles, tiles)), 1);
   }
 
@@ -222,7 +226,8 @@ class Pass {
                       Lookahead& ahead) const {
     const Index group = source.group, depth = d_.live_depth(group, 0);
     // Few tiles make little use of each weight, which should then stay in the nearest cache.
-    const Index piece = shared ? depth : std::min<Index>(run_, source.tiles.size() <= 16 ? 64 : 128);
+    const Index most = has_large_tiles() ? 32 : source.tiles.size() <= 16 ? 64 : 128;
+    const Index piece = shared ? depth : std::min(run_, most);
     const Index point_stride = spread((shared ? d_.depth : piece) * kPanel);
     const Scratch own({!shared, points_, point_stride});
     const float* weights = shared ? shared(group, panel) : +own;
