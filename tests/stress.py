@@ -21,7 +21,7 @@ def draw(backend, seed, device):
     """Return the call that checks a seed, and that call as text. Half the time it names a variant."""
     rng = random.Random(seed)
     extreme = backend == "cpu" and rng.random() < 0.5
-    rank = rng.choice((1, 2, 2, 3)) if backend == "cpu" else 2  # Only `cpu` has kernels of its own for each rank.
+    rank = rng.choice((1, 2, 2, 3)) if backend in ("cpu", "masked", "auto") else 2  # A GPU's kernels are 2-D.
     case = extremes.random_case(rng, rank) if extreme else harness.random_case(rng, harness.simulated(backend), rank)
     case, variant = harness.acceptable(backend, case, device), None
     if backend != "auto" and rng.random() < 0.5:

@@ -75,7 +75,7 @@ def random_shape(rng: random.Random) -> Shape:
             shape = shape._replace(per="filter")
         if max(shape.kernel) == 1 and rate is None:  # `accelerate` leaves these alone.
             shape = shape._replace(rate=0.0)
-        if _is_small(shape.problem()) and not _crashes_baseline(shape.problem()):
+        if _is_small(shape.problem()) and not _breaks_baseline(shape.problem(), training):
             return shape
 
 
@@ -142,7 +142,9 @@ def _is_small(p: Problem) -> bool:
     return share * outputs * p.group_channels * p.taps <= MAX_MULTIPLICATIONS and elements <= MAX_ELEMENTS / share**0.5
 
 
-def _crashes_baseline(p: Problem) -> bool:
+def _breaks_baseline(p: Problem, training: bool) -> bool:
     """torch crashes, hangs or is wrong on these (see backends/aten.py), so there is nothing to compare with."""
-    centre = p._replace(kernel_size=(1,) * p.rank) if p.per == "sample" else p  # One baseline convolves with it alone.
-    return aten.may_hang(p) or (p.channels_last and aten.needs_channels_first(centre))
+    centre = p._replace(kernel_size=(1,) * p.rank)  # One per-sample baseline convolves with it alone.
+    if training and p.per == "sample" and p.channels_last and aten.needs_channels_first(centre):
+        return True
+    return aten.is_faulty(p._replace(per="filter"), training)

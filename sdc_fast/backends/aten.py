@@ -1,8 +1,12 @@
-"""Calls torch's own convolution, and steers it around its faults on the CPU."""
+"""Calls torch's own convolution, and steers it around its faults on the CPU.
+
+They are those of torch 2.14 and its oneDNN. ``python -m tests.stress --backend masked`` looks for more.
+"""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sdc_fast import _compat
@@ -16,36 +20,66 @@ def uses_onednn(dtype: torch.dtype) -> bool:
     return dtype in _ONEDNN_DTYPES and bool(torch.backends.mkldnn.enabled)
 
 
+def is_faulty(problem: Problem, backward: bool) -> bool:
+    """Say whether a bare call of torch's convolution, with or without its backward pass, could go wrong."""
+    return _may_hang(problem) or _needs_padded_copy(problem) or (backward and needs_channels_first(problem))
+
+
 def needs_float32(problem: Problem) -> bool:
     """Say whether torch would add in a half-precision type, as its CPU convolution does without oneDNN, or hang."""
     narrow = problem.dtype.itemsize == 2 and problem.device.type == "cpu"
-    return narrow and (not uses_onednn(problem.dtype) or may_hang(problem))
+    return narrow and (not uses_onednn(problem.dtype) or _may_hang(problem))
 
 
-def may_hang(problem: Problem) -> bool:
-    """Say whether oneDNN in torch 2.14 could loop for ever while it generates a 16-bit depthwise kernel.
+def needs_channels_first(problem: Problem) -> bool:
+    """Say whether one of three faults in the backward pass on channels-last maps could strike.
+
+    torch's own weight gradient is wrong for one grouped sample, which a batch folded into groups is too. oneDNN crashes
+    on a strided 1x1 kernel with less than a vector of channels. And its 16-bit weight gradient is wrong, or crashes, if
+    the height is dilated.
+    """
+    p = problem
+    if p.device.type != "cpu" or not (p.channels_last or p.per in ("sample", "both")):
+        return False
+    grouped_sample = p.per in ("sample", "both") or (p.groups > 1 and p.batch == 1)
+    wrong = grouped_sample and not uses_onednn(torch.float32 if needs_float32(p) else p.dtype)
+    dilated = p.rank > 1 and p.dilation[-2] > 1 and _has_narrow_kernels(p)
+    return wrong or dilated or (p.taps == 1 and max(p.stride) > 1 and p.group_channels < 16)
+
+
+def _has_narrow_kernels(p: Problem) -> bool:
+    return p.dtype.itemsize == 2 and p.device.type == "cpu" and uses_onednn(p.dtype)
+
+
+def _may_hang(p: Problem) -> bool:
+    """oneDNN can loop for ever while it generates a 16-bit depthwise kernel.
 
     It does when the sums of a long row leave no register for a weight. Whether they do also depends on the channels and
     the threads. That kernel takes channels-last maps, and any in 3-D or in float16.
     """
-    p = problem
-    if p.dtype.itemsize != 2 or p.device.type != "cpu" or not p.group_channels == p.group_filters == 1:
+    if not (p.group_channels == p.group_filters == 1 and _has_narrow_kernels(p)):
         return False
-    long_rows = p.kernel_size[-1] >= 15 and p.out_size[-1] >= 30 and p.stride[-1] == max(p.dilation) == 1
-    return long_rows and (p.channels_last or p.rank == 3 or p.dtype == torch.float16) and uses_onednn(p.dtype)
+    takes = (p.channels_last or p.rank == 3 or p.dtype == torch.float16) and p.stride[-1] == max(p.dilation) == 1
+    return takes and p.kernel_size[-1] >= 15 and p.out_size[-1] >= 30
 
 
-def needs_channels_first(problem: Problem) -> bool:
-    """Say whether one of two faults of torch 2.14 on channels-last maps could strike.
+def _needs_padded_copy(p: Problem) -> bool:
+    """oneDNN's weight gradient is wrong, or crashes, on some axes whose kernel meets the padding at both ends.
 
-    Its own weight gradient is wrong for one grouped sample, which a batch folded into groups is too. And oneDNN's
-    backward pass crashes on a strided 1x1 kernel with less than a vector of channels.
+    In any dtype, that is the depth of a volume if it has a stride. In 16 bits it is also a volume's depth and height at
+    any stride, where the forward pass can be wrong too, and a strided row of any rank.
     """
-    if problem.device.type != "cpu" or not (problem.channels_last or problem.per in ("sample", "both")):
+    if p.device.type != "cpu":
         return False
-    grouped_sample = problem.per in ("sample", "both") or (problem.groups > 1 and problem.batch == 1)
-    wrong = grouped_sample and not uses_onednn(torch.float32 if needs_float32(problem) else problem.dtype)
-    return wrong or (problem.taps == 1 and max(problem.stride) > 1 and problem.group_channels < 16)
+
+    def is_short(axis: int, margin: int = 0) -> bool:
+        return p.padding[axis] > 0 and p.in_size[axis] <= p.dilation[axis] * (p.kernel_size[axis] - 1) + margin
+
+    if p.rank == 3 and p.stride[0] > 1 and p.padding[0] > 1 and is_short(0, p.stride[0]):
+        return True
+    if not _has_narrow_kernels(p):
+        return False
+    return (p.stride[-1] > 1 and is_short(-1)) or (p.rank == 3 and (is_short(0) or is_short(1)))
 
 
 def convolve(problem: Problem, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
@@ -56,11 +90,20 @@ def convolve(problem: Problem, x: Tensor, kernel: Tensor, bias: Tensor | None) -
 
 def gradients(problem: Problem, dy: Tensor, x: Tensor, kernel: Tensor, needs: Needs) -> tuple[Tensor, Tensor]:
     x, kernel, options = _arguments(problem, x, kernel)
-    return torch.ops.aten.convolution_backward.default(dy, x, kernel, None, *options, (needs[0], needs[1], False))[:2]
+    dx, dw, _ = torch.ops.aten.convolution_backward.default(dy, x, kernel, None, *options, (needs[0], needs[1], False))
+    return _pad(problem, dx, -1) if needs[0] and _needs_padded_copy(problem) else dx, dw
 
 
 def _arguments(problem: Problem, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
+    padding, zeros = problem.padding, (0,) * problem.rank
+    if _needs_padded_copy(problem):
+        x, padding = _pad(problem, x, 1), zeros
     if needs_channels_first(problem):
         x, kernel = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, kernel))
     groups = x.shape[1] // problem.group_channels
-    return x, kernel, (problem.stride, problem.padding, problem.dilation, False, (0,) * problem.rank, groups)
+    return x, kernel, (problem.stride, padding, problem.dilation, False, zeros, groups)
+
+
+def _pad(problem: Problem, maps: Tensor, sign: int) -> Tensor:
+    """Add the padding, or with a ``sign`` of -1 cut it off."""
+    return F.pad(maps, [sign * padding for padding in reversed(problem.padding) for _ in range(2)])

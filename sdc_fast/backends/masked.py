@@ -50,7 +50,7 @@ def variants(problem: Problem, which: Pass) -> Sequence[str]:
 
 def plan_forward(problem: Problem, variant: str, faster_mask: Mask | None = None) -> Forward:
     """``faster_mask`` may take the place of `mask_plainly`."""
-    awkward = aten.needs_float32(problem) or aten.needs_channels_first(problem) or problem.batch == 0
+    awkward = aten.needs_float32(problem) or aten.is_faulty(problem, backward=True) or problem.batch == 0
     if variant != "shared" or awkward or problem.device.type not in ("cpu", "cuda") or is_traced():
         return functools.partial(forward, problem, variant)
     convolve = CONVOLUTIONS[problem.rank - 1]

@@ -96,6 +96,36 @@ def test_a_strided_pointwise_kernel_on_few_channels_does_not_crash(channels):
     harness.check("masked", case, device=torch.device("cpu"))
 
 
+NARROW = Case(channels=16, filters=16, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        NARROW.but(rank=3, size=(2, 6, 6)),
+        NARROW.but(rank=3, size=(8, 2, 8), kernel=7, padding=3, layout="channels_last"),
+        NARROW.but(rank=3, size=(1, 2, 13), groups=16, filters=32, layout="channels_last"),
+        NARROW.but(size=(7, 1), stride=2),
+        NARROW.but(rank=1, size=2, stride=3),
+        NARROW.but(size=64, groups=16, dilation=2, padding=2, layout="channels_last"),
+        NARROW.but(rank=3, size=(1, 16, 56), groups=2, dilation=(1, 2, 3), padding=(1, 2, 5), layout="channels_last"),
+        Case(rank=3, channels=16, filters=16, size=7, kernel=7, stride=2, padding=3),
+    ],
+    ids=repr,
+)
+def test_layers_on_which_onednn_is_wrong_are_right(case):
+    harness.check_variants("masked", case.but(per="sample"), device=torch.device("cpu"))
+    harness.check_variants("masked", case, device=torch.device("cpu"))
+    x, w, _, bias, _, dy = tensors = harness.operands(case := case.but(radius=99))
+    convolution = getattr(sdc_fast, f"conv{case.rank}d")
+    for radius in (None, tensors.radius):
+        y = convolution(x.requires_grad_(), w.requires_grad_(), radius, bias, **case.options, backend="masked")
+        for found, wanted in zip(
+            (y, *torch.autograd.grad(y, (x, w), dy)), harness.expected(case, tensors), strict=False
+        ):
+            harness.assert_close(found, wanted, case.tolerance)
+
+
 LONG_ROWS = """
 import torch, sdc_fast
 from tests import harness
