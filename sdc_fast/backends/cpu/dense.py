@@ -166,6 +166,9 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
     kernels = p.groups * math.prod(points for _, points in tile)
     # Up to four tiles multiply their weights as they transform them, as in winograd/few_tiles.h.
     few_tiles = w.lanes == 16 and p.kernel_size == (3, 3) and forward <= 4 * kernels
+    # The share of a region's transformed source, of up to 64 tiles, that the L2 cache does not hold.
+    region = min(forward, 64 * kernels) / p.groups * max(w.channels, w.filters)
+    spills = 1 - CACHED_WEIGHTS / max(region, CACHED_WEIGHTS)
     axes = zip(p.dilation, p.in_size, p.kernel_size, strict=True)
     sheets = p.batch * p.groups * math.prod(min(d, size) for d, size, k in axes if k > 1)
     # In planes the pixels of a sheet lie apart, so the maps are copied first: csrc/cpu/channels_last.h.
@@ -180,6 +183,8 @@ def _winograd(p: Problem, w: Work) -> dict[str, float]:
         "channel weight": kernels * w.filters * w.channel_vectors,
         "stored weight": kernels * w.channels * w.filter_vectors * (not few_tiles),
         "spilled weight": max(kernels // p.groups * w.channels * w.filters - CACHED_WEIGHTS, 0) * p.groups,
+        "spilled transform": forward * (w.channel_vectors + w.filter_vectors) * spills,
+        "spilled product": forward * w.channels * w.filter_vectors * spills,
         "sheet": sheets,
         "sheet block": sheets * (w.channel_vectors + w.filter_vectors),
         "copy": w.moves * copies,
