@@ -47,13 +47,13 @@ def compare(shape: Shape) -> tuple[float, float]:
 
 def is_close(shape: Shape) -> bool:
     ours, masked = compare(shape)
-    return masked < CLOSE * ours and cpu.refusal(shape.problem()) is None
+    return shape.per != "sample" and masked < CLOSE * ours and cpu.refusal(shape.problem()) is None
 
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
     baseline = seconds["baseline"]
-    ours, masked = (worth(seconds.get(name, baseline), baseline, importance_of(shape)) for name in ("cpu", "masked"))
-    return Race(rule.traits(shape.problem(), (shape.training,) * 3), shape.training, *compare(shape), ours - masked)
+    advantage = worth(seconds["cpu"], baseline, importance_of(shape))  # `masked` is level with the baseline.
+    return Race(rule.traits(shape.problem(), (shape.training,) * 3), shape.training, *compare(shape), advantage)
 
 
 def fit_leads(races: Sequence[Race]) -> tuple[dict[str, float], dict[str, list[float]]]:

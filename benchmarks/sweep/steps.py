@@ -1,7 +1,6 @@
 """Times a whole call of a layer, as a user makes it, beside the baseline."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,45 +18,45 @@ DOUBTFUL, RETIME_SECONDS = 0.92, 0.5
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.2, "float16": 0.05}
 
 
-def layers(shape: Shape, backends: Sequence[str]) -> dict[str, nn.Module]:
-    """Return our layer on each backend, and then each baseline. They share their parameters."""
+def layers(shape: Shape, backend: str) -> dict[str, nn.Module]:
+    """Return our layer on this backend, and then each baseline. They share their parameters."""
     p = shape.problem()
     arguments: Any = (p.in_channels, p.out_channels, p.kernel_size, p.stride, p.padding, p.dilation, p.groups, p.bias)
     plain, ours = PLAIN[p.rank], getattr(sdc_fast, f"SDConv{p.rank}d")
     found: dict[str, Any]
     if shape.rate is None:
-        found = {name: sdc_fast.accelerate(nn.Sequential(plain(*arguments)), backend=name)[0] for name in backends}
+        found = {backend: sdc_fast.accelerate(nn.Sequential(plain(*arguments)), backend=backend)[0]}
         found["plain"] = plain(*arguments)
     else:
         options: dict[str, Any] = {"rate": shape.rate, "dtype": p.dtype}
-        found = {name: ours(*arguments, per=shape.per, backend=name, **options) for name in backends}
+        found = {backend: ours(*arguments, per=shape.per, backend=backend, **options)}
         if shape.per != "sample":
             found["mask"] = MASKING["mask"][p.rank](*arguments, per=shape.per, **options)
         else:
             found["rings"] = MASKING["rings"][p.rank](*arguments, **options)
             if p.batch * found["rings"].weight.numel() <= MAX_ELEMENTS:
                 found["grouped"] = MASKING["grouped"][p.rank](*arguments, **options)
-    first = found[backends[0]].to(p.dtype)
+    first = found[backend].to(p.dtype)
     weight, bias = nn.Parameter(first.weight.detach().to(memory_format=p.memory_format)), first.bias
     for layer in found.values():
         layer.weight, layer.bias = weight, bias
     return found
 
 
-def _steps(shape: Shape, backends: Sequence[str]) -> dict[str, Step]:
+def _steps(shape: Shape, backend: str) -> dict[str, Step]:
     p = shape.problem()
     x, dy = p.empty(p.input_shape).uniform_(-1, 1).requires_grad_(), p.empty(p.output_shape).uniform_(-1, 1)
 
     def step(layer: nn.Module, leaves: list[Tensor]) -> tuple[Tensor, ...]:
         return torch.autograd.grad(layer(x), leaves, dy) if shape.training else (layer(x),)
 
-    found = layers(shape, backends)
+    found = layers(shape, backend)
     return {name: functools.partial(step, layer, [x, *layer.parameters()]) for name, layer in found.items()}
 
 
-def _medians(steps: dict[str, Step], backends: Sequence[str], seconds: float, min_rounds: int) -> dict[str, float]:
+def _medians(steps: dict[str, Step], backend: str, seconds: float, min_rounds: int) -> dict[str, float]:
     times = {name: timing.median for name, timing in in_turns(steps, seconds, min_rounds).items()}
-    return {name: times.pop(name) for name in backends} | {"baseline": min(times.values())}
+    return {backend: times.pop(backend), "baseline": min(times.values())}
 
 
 def time_step(shape: Shape) -> dict[str, float]:
@@ -67,20 +66,19 @@ def time_step(shape: Shape) -> dict[str, float]:
         torch.manual_seed(0)
         return step()
 
-    steps = _steps(shape, ["auto"])
+    steps = _steps(shape, "auto")
     with torch.set_grad_enabled(shape.training):
         ours, baseline = map(seeded, list(steps.values())[:2])
         for found, wanted in zip(ours[: 2 if shape.dtype == "float32" else 1], baseline, strict=False):
             error = TOLERANCES[shape.dtype] * wanted.abs().max().item()
             torch.testing.assert_close(found, wanted, rtol=0, atol=error, msg=lambda text: f"{shape}: {text}")
-        times = _medians(steps, ["auto"], SECONDS, 2)
+        times = _medians(steps, "auto", SECONDS, 2)
         if not holds_floor(times["auto"], DOUBTFUL * times["baseline"]):
-            times = _medians(steps, ["auto"], RETIME_SECONDS, 7)
+            times = _medians(steps, "auto", RETIME_SECONDS, 7)
     return times
 
 
 def time_choices(shape: Shape) -> dict[str, float]:
-    """The same for "cpu" and the "baseline", and for "masked" where that is not level with the baseline anyway."""
-    choices = ["cpu", "masked"] if shape.per == "sample" else ["cpu"]
+    """The same for "cpu" and the "baseline"."""
     with torch.set_grad_enabled(shape.training):
-        return _medians(_steps(shape, choices), choices, SECONDS, 5)
+        return _medians(_steps(shape, "cpu"), "cpu", SECONDS, 5)

@@ -76,7 +76,7 @@ def private_table():
 def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path, private_table):
     arguments = ["--calls", "40", "--times", str(tmp_path), "--output", str(tmp_path / "prices.json"), "--count"]
     timer = mock.Mock(side_effect=made_up_times)
-    with mock.patch.multiple(fit, time_passes=timer, time_choices=lambda shape: {"cpu": 1, "masked": 2, "baseline": 2}):
+    with mock.patch.multiple(fit, time_passes=timer, time_choices=lambda shape: {"cpu": 1, "baseline": 2}):
         fit.main([*arguments, "3"])
         fit.main([*arguments, "30"])
     assert timer.call_count == len(set(fit.with_other_batches(shapes.shapes(0, 30))))
@@ -98,8 +98,6 @@ def test_each_trait_gets_the_lead_that_separates_its_wins_from_its_losses():
     assert 1.4 < leads["flattered"] < 1.65 and 0.75 < leads["underrated"] < 0.9
 
 
-def test_masked_is_timed_beside_the_baseline_only_where_it_may_be_behind(small_shapes):
-    shape = next(shape for shape in shapes.shapes(0, 50) if shape.per == "sample")
+def test_a_call_on_the_kernels_is_timed_beside_the_baseline(small_shapes):
     with clock_giving(1.0):
-        assert list(steps.time_choices(shape)) == ["cpu", "masked", "baseline"]
-        assert list(steps.time_choices(shape._replace(per="filter"))) == ["cpu", "baseline"]
+        assert steps.time_choices(next(shapes.shapes(0, 1))) == {"cpu": 1.0, "baseline": 1.0}

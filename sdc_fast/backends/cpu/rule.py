@@ -113,8 +113,6 @@ def oddities(problem: Problem) -> list[str]:
 def traits(problem: Problem, needs: Needs) -> list[str]:
     """Name what has a bearing on how far the estimates for this call can be trusted."""
     p, odd = problem, oddities(problem)
-    if p.per == "sample":  # `masked` is then no safe choice either: it is often behind a hand-written convolution.
-        return ["per sample", onednn.kind(p)]
     algorithm = variants(p, Pass.WEIGHT_GRADIENT if any(needs) else Pass.FORWARD)[0]
     found = {
         f"{p.rank}-D": p.rank != 2,
@@ -135,6 +133,8 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
+    if problem.per == "sample" and not _outruns_prices(problem, onednn.kind(problem)):
+        return True  # `masked` is ahead on too few such layers for the estimates to find them.
     (ours, masked), overheads = compare(problem, needs), table()["overheads"]
     lead = math.prod(table()["leads"].get(trait, 1) for trait in traits(problem, needs))
     return (ours + overheads["cpu"][any(needs)]) * lead < masked + overheads["masked"][any(needs)]
