@@ -1,7 +1,7 @@
 // Depthwise 3-D layers as direct sums, with a channel in each lane.
 //
-// A task takes a few blocks of channels through a box of the volume, slice by slice, and stages each slice once. The
-// depth taps are the planes of the 2-D sliding window, so a result stays in its register through all of its taps.
+// A task takes a few blocks of channels through a box of the volume, slice by slice, and stages each slice at most
+// once. The depth taps are the planes of the 2-D sliding window, so a result stays in its register for all its taps.
 #pragma once
 
 #include "../depthwise/chunks.h"
@@ -16,31 +16,38 @@ inline View slices_of(const View& view, Index sample) {
   return slices;
 }
 
-// A rectangle of some consecutive slices, staged. It moves forward through the volume.
+// A rectangle of some consecutive slices: staged, or with `may_stay` where it lies if it can be. It moves forward
+// through the volume.
 class Slab {
  public:
   // It has room for twice its window, so that it moves what it keeps only now and then.
   static Index capacity(Index window, Index depth) { return std::min(2 * window, depth); }
 
-  Slab(const View& slices, Index depth, Channels channels, Rect rect, Index window)
+  Slab(const View& slices, Index depth, Channels channels, Rect rect, Index window, bool may_stay)
       : view_(slices),
         channels_(channels),
         rect_(rect & slices.bounds()),
+        stays_(may_stay && usable_in_place(slices, channels)),
         depth_(depth),
         capacity_(capacity(window, depth)),
         row_((rect_.cols.size() | 1) * kLanes),
         block_(spread(checked_size({rect_.rows.size(), row_}))),
-        stride_(spread(channels.blocks() * block_)),
-        data_({capacity_, stride_}) {}
+        stride_(stays_ ? slices.image : spread(channels.blocks() * block_)),
+        data_({!stays_, capacity_, stays_ ? 0 : stride_}) {}
 
   Index stride() const { return stride_; }
-  Maps operator[](Index slice) const { return {data_ + (slice - held_.begin) * stride_, rect_, row_, kLanes, block_}; }
+  Maps operator[](Index slice) const {
+    if (stays_) return cropped(in_place(view_, slice, channels_), rect_);
+    return {data_ + (slice - held_.begin) * stride_, rect_, row_, kLanes, block_};
+  }
 
   // Stages those of these slices that exist. Neither end may lie before that of the last call.
   void hold(Span slices) {
     slices = slices & Span{0, depth_};
     if (slices.empty()) return;
-    if (slices.begin >= held_.end) {
+    if (stays_) {
+      held_ = slices;
+    } else if (slices.begin >= held_.end) {
       held_ = {slices.begin, slices.begin};
     } else if (slices.end - held_.begin > capacity_) {
       std::copy((*this)[slices.begin].data, (*this)[held_.end].data, +data_);
@@ -57,6 +64,7 @@ class Slab {
   const View view_;
   const Channels channels_;
   const Rect rect_;
+  const bool stays_;
   const Index depth_, capacity_, row_, block_, stride_;
   const Scratch data_;
   Span held_{0, 0};
@@ -102,6 +110,7 @@ class Boxes {
   }
 
   static constexpr Index kRecentVoxels = 4096;  // Bounds the length of a running sum.
+  static constexpr Index kFewTaps = 64;
 
   Index chunk() const { return chunk_; }
   Index parts() const { return parts_; }
@@ -117,7 +126,7 @@ class Boxes {
   }
 
  private:
-  static constexpr Index kFewTaps = 64, kMostChannels = 128;
+  static constexpr Index kMostChannels = 128;
   static constexpr Index kStagedVectors = 10 << 10;  // They stay in the L2 cache.
   static constexpr Index kPartVoxels = kRegionsPerSum * kRecentVoxels;
 
@@ -146,7 +155,8 @@ class Task {
   void forward(const Box& box) {
     float* const kernels = enter(box.sample);
     const Phase down = p.down.forward(box.outputs.rows), across = p.across.forward(box.outputs.cols);
-    Slab x(slices_of(p.x, box.sample), p.deep.in, channels_, {down.sources(), across.sources()}, p.deep.halo() + 1);
+    Slab x(slices_of(p.x, box.sample), p.deep.in, channels_, {down.sources(), across.sources()}, p.deep.halo() + 1,
+           may_stay());
     const View results = slices_of(p.y, box.sample);
     const Patch y(results, channels_, box.outputs);
     for (Index slice = box.output_slices.begin; slice < box.output_slices.end; ++slice) {
@@ -169,9 +179,9 @@ class Task {
     const Phase down = p.down.forward(box.outputs.rows), across = p.across.forward(box.outputs.cols);
     const Phases phases(p.down, p.across, p.dx.data ? box.inputs : Rect{}, true);
     const Index window = p.dx.data ? p.deep.halo() / p.deep.stride + 1 : 1;
-    Slab dy(slices_of(p.y, box.sample), p.deep.out, channels_, box.outputs | phases.sources, window);
+    Slab dy(slices_of(p.y, box.sample), p.deep.out, channels_, box.outputs | phases.sources, window, may_stay());
     Slab x(slices_of(p.x, box.sample), total ? p.deep.in : 0, channels_, {down.sources(), across.sources()},
-           p.deep.halo() + 1);
+           p.deep.halo() + 1, may_stay());
     const View results = slices_of(p.dx, box.sample);
     const Patch dx(results, channels_, p.dx.data ? box.inputs : Rect{});
     const Scratch recent({total != nullptr, k.floats()});
@@ -216,6 +226,9 @@ class Task {
  private:
   // Smaller volumes are likely to be in a cache already, and then prefetching them only costs time.
   static constexpr Index kFetchedBytes = 24 << 20;
+
+  // Pixels that lie a large power of two apart evict each other from the L1 cache, and more so under a large kernel.
+  bool may_stay() const { return p.groups * p.across.dilation % (p.taps() <= Boxes::kFewTaps ? 256 : 64) != 0; }
 
   static Index size_of(const View& view, Index depth) { return depth * view.height * view.width; }
 

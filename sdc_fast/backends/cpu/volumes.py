@@ -28,6 +28,8 @@ def counts(problem: Problem, lanes: int) -> Counts:
         found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
     if p.group_channels == p.group_filters == 1:
         found[DEPTHWISE] = _depthwise(p, lanes)
+        if p.kernel_size[0] > 1 and math.prod(p.in_size) > _FEW_PIXELS:
+            del found["depthwise"]  # Slice by slice it runs the same windows, and adds up their results besides.
     return found
 
 
@@ -84,6 +86,9 @@ def _depthwise(p: Problem, lanes: int) -> dict[str, float]:
     volumes, (depth, height, width) = blocks * p.batch, p.out_size
     moves, phases = volumes * (math.prod(p.in_size) + math.prod(p.out_size)), math.prod(map(min, p.stride, p.in_size))
     elements = math.prod(p.input_shape) + math.prod(p.output_shape)
+    # Channels-last float32 maps are read where they lie, as `may_stay` says in volume/depthwise.h.
+    crowded = p.groups * p.dilation[2] % (256 if p.taps <= 64 else 64) == 0
+    stays = p.channels_last and p.dtype.itemsize == 4 and p.groups % lanes == 0 and not crowded
     return {
         "product": volumes * slices * rows * cols,
         "load": volumes * slices * rows * cols * (p.stride[2] > 2 or p.dilation[2] > 1),
@@ -93,6 +98,7 @@ def _depthwise(p: Problem, lanes: int) -> dict[str, float]:
         "slide": volumes * depth,
         "phase": volumes * depth * phases,
         "move": moves,
+        "staged": moves * (not stays),
         "transposed": moves * (not p.channels_last),
         "scatter": moves * (not p.channels_last and math.prod(p.out_size[1:]) < 4),
         "memory": max(elements * p.dtype.itemsize - depthwise.CACHED_BYTES, 0) / 64,

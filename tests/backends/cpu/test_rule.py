@@ -62,6 +62,7 @@ def test_an_algorithm_is_avoided_where_it_would_move_far_more_than_it_computes(c
         (Case(rank=1, batch=185, channels=1400, filters=1400, groups=1400, size=8, kernel=59, padding=29), "depthwise"),
         (Case(rank=1, batch=32, channels=256, filters=256, groups=256, size=250, kernel=31, padding=15), "planar"),
         (Case(rank=3, batch=4, channels=216, filters=216, groups=216, size=14, layout="channels_last"), "depthwise-3d"),
+        (Case(rank=3, channels=48, filters=48, groups=48, size=32, kernel=7, padding=3), "depthwise-3d"),
     ],
     ids=repr,
 )

@@ -26,6 +26,7 @@ FEW = DEPTHWISE_VOLUME.but(batch=1, channels=2, filters=2, groups=2)
         THIN.but(batch=130, per="sample", size=(2, 16, 17), dtype=torch.bfloat16),
         FEW.but(channels=150, filters=150, groups=150, size=(3, 9, 30), dtype=torch.bfloat16, **LAST),
         DEPTHWISE_VOLUME.but(size=10),  # Sorted channels.
+        FEW.but(channels=48, filters=48, groups=48, size=(7, 40, 70), stride=(2, 1, 2), **LAST),  # Read in place.
         FEW.but(size=(7, 50, 130), stride=(1, 2, 1)),
         FEW.but(size=(40, 3, 3), kernel=(4, 2, 1), dilation=(3, 1, 1), stride=(2, 1, 1), padding=(11, 0, 0)),
     ],

@@ -121,7 +121,8 @@ class Pass {
     }
   }
 
-  // The buffers of 7x7 kernels are so large that they take smaller blocks, to lean less on an L3 cache that others share.
+  // The buffers of 7x7 kernels are so large that they take smaller blocks, to lean less on an L3 cache that others
+  // share.
   bool has_large_tiles() const { return points_ > 8 * 8; }
 
   Index panel_floats() const { return checked_size({points_, spread(d_.depth * kPanel)}); }
