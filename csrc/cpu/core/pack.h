@@ -26,6 +26,8 @@ struct View {
   }
   // Channels lie side by side, so taking them out of order costs shuffles.
   bool interleaved() const { return channel == 1 && pixel != 1; }
+  // This goes by the tensor and not by the layer, whose maps a plan may have widened.
+  bool takes_pairs() const { return dtype == Dtype::kBfloat16 && multiplies_pairs(); }
 };
 
 inline View dense_maps(void* data, Dtype dtype, bool channels_last, Index channels, Index depth, Index height,

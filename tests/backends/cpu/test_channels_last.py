@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sdc_fast.backends.cpu import launch
 from tests import extremes, harness
 from tests.harness import Case
 
@@ -35,8 +36,14 @@ def test_each_gradient_can_be_made_alone(rank, needs):
 
 @pytest.mark.parametrize("value", extremes.VALUES)
 @pytest.mark.parametrize("operand", ["x", "dy"])
-def test_the_copies_keep_the_promises(operand, value):
-    extremes.check("cpu", DILATED.but(batch=2, size=(20, 31)), "patch", value, operand, "winograd")
+@pytest.mark.parametrize("dtype", launch.DTYPES, ids=str)
+def test_the_copies_keep_the_promises(dtype, operand, value):
+    extremes.check("cpu", DILATED.but(batch=2, size=(20, 31), dtype=dtype), "patch", value, operand, "winograd")
+
+
+@pytest.mark.parametrize("dtype", launch.DTYPES, ids=str)
+def test_a_dead_ring_sends_the_copies_to_a_direct_sum(dtype):
+    assert "winograd" in harness.check_variants("cpu", DILATED.but(batch=2, size=9, radius=0, dtype=dtype))
 
 
 def test_an_infinite_float16_gradient_of_a_filter_with_no_taps_reaches_only_its_bias():

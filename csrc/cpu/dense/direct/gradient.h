@@ -12,7 +12,7 @@ namespace sdc::direct {
 constexpr Index kGradientPixels = 128;  // So many of both operands stay in the L1 cache.
 constexpr Index kGradientSide = 256;    // Repays copying both operands for each block of the weight gradient.
 
-inline bool pairs_samples(const Layer& l) { return l.dtype == Dtype::kBfloat16 && multiplies_pairs() && l.batch > 1; }
+inline bool pairs_samples(const Problem& p) { return p.x.takes_pairs() && p.y.takes_pairs() && p.batch > 1; }
 
 inline bool transposes_gradient(const Layer& l) {
   constexpr double kLeastGain = 1.3;
