@@ -80,7 +80,7 @@ def checker(case, tensors, large_x=None, large_dy=None):
     wanted = harness.expected(case, tensors)
     # With a radius for each connection only whole windows count as empty. Otherwise each filter's live window does.
     whole = tensors._replace(radius=torch.full_like(tensors.radius, 99))
-    filled = _entering(case, whole if case.per == "connection" else tensors, x, dy)
+    filled = _entering(case, whole if case.per in ("connection", "both") else tensors, x, dy)
     spoiled = [torch.tensor(False)] * 3
     for i, large in enumerate((large_x, large_dy)):
         if large is not None and large.any():

@@ -26,6 +26,11 @@ def counts(problem: Problem, lanes: int) -> Counts:
     found = _flat(_slices(p, p.batch), lanes) if single else _sliced(p, lanes)
     if p.dtype.itemsize < 4:
         found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
+    centred = all(2 * p.padding[axis] == p.dilation[axis] * (p.kernel_size[axis] - 1) for axis in (1, 2))
+    if p.per == "connection" and not centred:
+        # Short connections may then read only padding. Winograd leaves noise there, and its guard, which sees one slice
+        # at a time, cannot tell whether the slice is full of outliers.
+        found.pop("winograd", None)
     if p.group_channels == p.group_filters == 1:
         found[DEPTHWISE] = _depthwise(p, lanes)
         if p.kernel_size[0] > 1 and math.prod(p.in_size) > _FEW_PIXELS:

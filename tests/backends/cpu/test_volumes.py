@@ -60,6 +60,13 @@ def test_every_algorithm_keeps_the_promises(case, value):
             extremes.check("cpu", case, name, value, operand, variant)
 
 
+def test_a_slice_full_of_outliers_spares_connections_that_read_only_padding():
+    case = VOLUME.but(batch=1, channels=24, filters=3, size=(7, 2, 7), kernel=(1, 3, 3), padding=(4, 4, 0))
+    case = case.but(per="connection", seed=4725)
+    for variant in extremes.variants(case):
+        extremes.check("cpu", case, "outside", 1e9, "dy", variant)
+
+
 @pytest.mark.parametrize("case", [VOLUME.but(batch=600, per="sample", size=2), FEW.but(size=70)], ids=repr)
 def test_equal_terms_whose_errors_do_not_cancel_stay_within_tolerance(case):
     x, w, radius, bias, scale, dy = harness.operands(case.but(radius=1))
