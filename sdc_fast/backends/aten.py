@@ -84,21 +84,21 @@ def _needs_padded_copy(p: Problem) -> bool:
 
 def convolve(problem: Problem, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
     """Convolve with the problem's geometry. ``x`` may have its batch folded into further groups."""
-    x, kernel, options = _arguments(problem, x, kernel)
+    x, kernel, options = _arguments(problem, x, kernel, torch.is_grad_enabled())
     return torch.convolution(x, kernel, bias, *options)
 
 
 def gradients(problem: Problem, dy: Tensor, x: Tensor, kernel: Tensor, needs: Needs) -> tuple[Tensor, Tensor]:
-    x, kernel, options = _arguments(problem, x, kernel)
+    x, kernel, options = _arguments(problem, x, kernel, backward=True)
     dx, dw, _ = torch.ops.aten.convolution_backward.default(dy, x, kernel, None, *options, (needs[0], needs[1], False))
     return _pad(problem, dx, -1) if needs[0] and _needs_padded_copy(problem) else dx, dw
 
 
-def _arguments(problem: Problem, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
+def _arguments(problem: Problem, x: Tensor, kernel: Tensor, backward: bool) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
     padding, zeros = problem.padding, (0,) * problem.rank
     if _needs_padded_copy(problem):
         x, padding = _pad(problem, x, 1), zeros
-    if needs_channels_first(problem):
+    if backward and needs_channels_first(problem):
         x, kernel = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, kernel))
     groups = x.shape[1] // problem.group_channels
     return x, kernel, (problem.stride, padding, problem.dilation, False, zeros, groups)

@@ -133,8 +133,10 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
-    if problem.per == "sample" and not _outruns_prices(problem, onednn.kind(problem)):
-        return True  # `masked` is ahead on too few such layers for the estimates to find them.
+    # `masked` has more to do for these, and is ahead on too few of them for the estimates to find.
+    awkward = problem.per == "sample" or aten.is_faulty(problem, any(needs))
+    if awkward and not _outruns_prices(problem, onednn.kind(problem)):
+        return True
     (ours, masked), overheads = compare(problem, needs), table()["overheads"]
     lead = math.prod(table()["leads"].get(trait, 1) for trait in traits(problem, needs))
     return (ours + overheads["cpu"][any(needs)]) * lead < masked + overheads["masked"][any(needs)]
