@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.run.timing import FLOOR_RATIO, FLOOR_SECONDS
-from benchmarks.sweep.prices import importance_of
 from benchmarks.sweep.shapes import Shape
 from sdc_fast.backends import cpu
 from sdc_fast.backends.cpu import rule
@@ -19,6 +18,8 @@ CLOSE = 2.0
 # A shape below the floor is as bad as giving up a factor of e on this many, and worse the further below it is. Timings
 # are noisy, so that cost sets in gradually, between these shares of the floor's allowance.
 PENALTY, DEPTH_WEIGHT, RAMP = 18.0, 16.0, (0.5, 1.7)
+# What a gain counts on a usual layer, and on an odd one. Few people run those, and their estimates err most.
+USUAL_GAIN, ODD_GAIN = 4.0, 0.25
 # A trait of few close shapes keeps its lead near 1, and the overheads keep near their start.
 PULL = 150.0
 
@@ -51,8 +52,8 @@ def is_close(shape: Shape) -> bool:
 
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
-    baseline = seconds["baseline"]
-    advantage = worth(seconds["cpu"], baseline, importance_of(shape))  # `masked` is level with the baseline.
+    importance = ODD_GAIN if rule.oddities(shape.problem()) else USUAL_GAIN
+    advantage = worth(seconds["cpu"], seconds["baseline"], importance)  # `masked` is level with the baseline.
     return Race(rule.traits(shape.problem(), (shape.training,) * 3), shape.training, *compare(shape), advantage)
 
 

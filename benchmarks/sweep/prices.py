@@ -38,10 +38,6 @@ def sample_of(shape: Shape, seconds: dict[str, list[float]]) -> Sample:
     return Sample(shape, kind, {name: work for name, work in counts.items() if name in times}, times)
 
 
-def importance_of(shape: Shape) -> float:
-    return 1 if rule.oddities(shape.problem()) else USUAL_WEIGHT
-
-
 def _least_squares(matrix: Tensor, target: Tensor, start: Tensor) -> Tensor:
     """Solve with no negative unknown, by coordinate descent on the normal equations."""
     gram, wanted, solution = (matrix.T @ matrix).tolist(), (matrix.T @ target).tolist(), start.tolist()
@@ -71,7 +67,7 @@ def fit_prices(samples: Sequence[Sample], name: str) -> dict[str, list[float]]:
     # Layers of one or three axes do kinds of work that others do not.
     kinds, is_masked = list({kind: 0 for s in samples for kind in s.counts[name]}), name.startswith("masked")
     work = torch.tensor([[float(s.counts[name].get(kind, 0)) for kind in kinds] for s in samples], dtype=torch.float64)
-    importance = torch.tensor([importance_of(sample.shape) for sample in samples])
+    importance = torch.tensor([1 if rule.oddities(s.shape.problem()) else USUAL_WEIGHT for s in samples])
     columns = []
     for which in Pass:
         times = torch.tensor([s.times[name][which] for s in samples], dtype=torch.float64)

@@ -8,6 +8,7 @@
 #include "depthwise/plan.h"
 #include "volume/depthwise.h"
 #include "volume/slices.h"
+#include "volume/stacked.h"
 
 namespace sdc {
 
@@ -15,6 +16,10 @@ namespace sdc {
 inline std::unique_ptr<Plan> plan_layer(std::string_view algorithm, const Layer& l) {
   if (algorithm == "depthwise-3d" && l.group_channels == 1 && l.group_filters == 1) {
     return std::make_unique<volume::DepthwisePlan>();
+  }
+  if (constexpr std::string_view kStacked = "stacked "; algorithm.substr(0, kStacked.size()) == kStacked) {
+    return std::make_unique<stacked::StackedPlan>(
+        plan_layer(algorithm.substr(kStacked.size()), stacked::Calls::flat_layer(l)));
   }
   if (l.deep.in > 1 || l.deep.padding > 0) {
     return std::make_unique<slices::SlicesPlan>(plan_layer(algorithm, slices::SlicesPlan::planned_layer(l)));

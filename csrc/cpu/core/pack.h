@@ -26,7 +26,7 @@ struct View {
   }
   // Channels lie side by side, so taking them out of order costs shuffles.
   bool interleaved() const { return channel == 1 && pixel != 1; }
-  // This goes by the tensor and not by the layer, whose maps a plan may have widened.
+  // This goes by the tensor and not by the layer, whose operands a plan may have widened.
   bool takes_pairs() const { return dtype == Dtype::kBfloat16 && multiplies_pairs(); }
 };
 

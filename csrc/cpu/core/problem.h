@@ -94,6 +94,7 @@ class Taps {
   }
 
   int ring(Index tap) const { return taps_[tap].ring; }
+  float factor(Index tap) const { return taps_[tap].factor; }
 
   // Scales the live taps of a vector of kernels, or of their gradients, and zeroes the dead ones.
   void select(float* kernels, Index stride, IntVec radius) const {

@@ -134,13 +134,13 @@ def _bind_backward(problem: Problem, variant: str, needs: Needs, mend: Callable[
     return backward
 
 
-def _plan(problem: Problem, algorithm: str) -> object:
+def _plan(problem: Problem, variant: str) -> object:
     p = volumes.fold(problem)
     axes = list(zip(p.in_size, p.out_size, p.kernel_size, p.stride, p.padding, p.dilation, strict=True))
     deep, down, across = [_NO_AXIS] * (3 - p.rank) + axes
     kinds = (DTYPES.index(p.dtype), PERS.index(p.per), p.whole, p.channels_last)
     sizes = (p.batch, p.groups, p.group_channels, p.group_filters)
-    return extension().plan(algorithm, *kinds, *sizes, *down, *across, *deep)
+    return extension().plan(volumes.algorithm(p, variant), *kinds, *sizes, *down, *across, *deep)
 
 
 def _usual_strides(problem: Problem) -> list[tuple[int, ...]]:

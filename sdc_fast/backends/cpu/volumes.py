@@ -6,6 +6,8 @@ A 2-D algorithm that runs on the slices of a volume keeps its name, and so its p
 import math
 from typing import Any
 
+import torch
+
 from sdc_fast._core.problem import MAX_EXTENT, Problem
 from sdc_fast.backends.base import ceil_div
 from sdc_fast.backends.cpu import dense, depthwise
@@ -14,6 +16,8 @@ from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, measure, reads
 DEPTHWISE = "depthwise-3d"
 # The size of a chunk of slices, as in csrc/cpu/volume/slices.h.
 _HELD_FLOATS, _FLOATS_PER_WEIGHT, _FEW_PIXELS = 3 * 2**19, 8, 512
+# These algorithms take the depth taps of a stem as further channels. The size of a stack is as in volume/stacked.h.
+_STACKED, _STACK_FLOATS, _LEAST_STEM_OUTPUTS = ("direct", "direct-planar"), 2**18, 2**13
 _AXES = ("in_size", "out_size", "kernel_size", "stride", "padding", "dilation")
 
 
@@ -24,6 +28,8 @@ def counts(problem: Problem, lanes: int) -> Counts:
         return _flat(p, lanes)
     single = p.in_size[0] == 1 and p.padding[0] == 0  # One slice runs as a 2-D layer, with all its samples at once.
     found = _flat(_slices(p, p.batch), lanes) if single else _sliced(p, lanes)
+    if _is_stem(p):
+        found = {name: work for name, work in found.items() if not name.startswith("direct")} | _stacked(p, lanes)
     if p.dtype.itemsize < 4:
         found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
     centred = all(2 * p.padding[axis] == p.dilation[axis] * (p.kernel_size[axis] - 1) for axis in (1, 2))
@@ -49,6 +55,42 @@ def fold(problem: Problem) -> Problem:
     row = (area, area, 1, 1, 0, 1)
     fields: dict[str, Any] = {name: (getattr(p, name)[0], value) for name, value in zip(_AXES, row, strict=True)}
     return p._replace(**fields)
+
+
+def algorithm(problem: Problem, variant: str) -> str:
+    """Name the extension's plan for a variant of a folded problem."""
+    return f"stacked {variant}" if variant in _STACKED and _is_stem(problem) else variant
+
+
+def _is_stem(p: Problem) -> bool:
+    """Say whether a sample's output repays calls of its own, and dwarfs a copy of its input for each depth tap."""
+    if p.rank < 3 or p.kernel_size[0] == 1 or p.in_size[0] == 1:
+        return False
+    outputs = p.out_channels * math.prod(p.out_size)
+    stack = p.in_channels * p.kernel_size[0] * p.out_size[0] * math.prod(p.in_size[1:])
+    return 2 * stack <= outputs and outputs >= _LEAST_STEM_OUTPUTS
+
+
+def _stacked(p: Problem, lanes: int) -> Counts:
+    image = p.in_channels * p.kernel_size[0] * math.prod(p.in_size[1:])
+    chunks = ceil_div(p.out_size[0], max(_STACK_FLOATS // image, 1))
+    flat = _slices(p, ceil_div(p.out_size[0], chunks))
+    flat = flat._replace(in_channels=p.in_channels * p.kernel_size[0], per="filter", dtype=torch.float32, whole=True)
+    images, calls, weights = p.batch * p.out_size[0], p.batch * chunks, math.prod(p.weight_shape)
+    own = {
+        "stack call": calls,
+        "stack move": images * image / lanes,
+        "stack plane": images * flat.in_channels,
+        "stack weight": calls * weights,
+        "stack mask": weights * (p.batch if p.per == "sample" else 1),
+        "slice memory": max(math.prod(p.input_shape) + math.prod(p.output_shape) - CACHED_MAPS, 0) / lanes,
+    }
+    found = _repeated(_flat(flat, lanes), images / flat.batch, own)
+    return {name: work for name, work in found.items() if name in _STACKED}
+
+
+def _repeated(counts: Counts, times: float, own: dict[str, float]) -> Counts:
+    return {name: {kind: count * times for kind, count in work.items()} | own for name, work in counts.items()}
 
 
 def _flat(p: Problem, lanes: int) -> Counts:
@@ -80,10 +122,7 @@ def _sliced(p: Problem, lanes: int) -> Counts:
         "slice weight": weights * chunks * (chunks > 1) / lanes,
         "slice memory": max(inputs + outputs - CACHED_MAPS, 0) / lanes,
     }
-    return {
-        name: {kind: count * images / flat.batch for kind, count in work.items()} | own
-        for name, work in _flat(flat, lanes).items()
-    }
+    return _repeated(_flat(flat, lanes), images / flat.batch, own)
 
 
 def _depthwise(p: Problem, lanes: int) -> dict[str, float]:

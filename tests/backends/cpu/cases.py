@@ -9,6 +9,7 @@ DENSE = Case(channels=19, filters=37, size=(9, 14), scale=True)
 DEPTHWISE = Case(channels=35, filters=35, groups=35, size=(9, 21), scale=True)
 NARROW = Case(channels=6, filters=14, groups=2, size=(9, 21), scale=True)
 VOLUME = Case(rank=3, channels=3, filters=5, size=(4, 5, 6), scale=True)
+STEM = VOLUME.but(channels=2, filters=42, size=(5, 6, 7))
 DEPTHWISE_VOLUME = VOLUME.but(channels=19, filters=19, groups=19)
 SEQUENCE = Case(rank=1, channels=3, filters=3, groups=3, size=150, kernel=37, padding=18, scale=True)
 
@@ -22,6 +23,7 @@ VOLUMES = [
     VOLUME.but(stride=(2, 1, 2), size=(7, 3, 4), layout="strided", dtype=torch.float16),
     VOLUME.but(batch=1, **LAST),  # One call writes to the result itself.
     VOLUME.but(batch=3, per="sample", kernel=(2, 1, 3), padding=(3, 0, 1)),  # Chunks, and slices of nothing but bias.
+    STEM.but(per="sample", dtype=torch.bfloat16),  # Depth taps are stacked.
     DEPTHWISE_VOLUME.but(size=(9, 2, 5)),  # Staged slices move.
     DEPTHWISE_VOLUME.but(channels=16, filters=16, groups=16, stride=(2, 1, 2), **LAST),  # Slices stay in place.
     DEPTHWISE_VOLUME.but(

@@ -71,10 +71,10 @@ def test_special_layers_train_on_the_algorithm_made_for_them(case, algorithm):
     assert cpu.pays(problem_of(case), STEP)
 
 
-def test_onednn_keeps_a_volumes_stem_unless_each_sample_has_its_own_radii():
-    stem = Case(rank=3, batch=2, channels=1, filters=48, size=(19, 13, 13))
-    assert not cpu.pays(problem_of(stem)._replace(whole=True), FORWARD_ONLY)
-    assert cpu.pays(problem_of(stem.but(per="sample")), FORWARD_ONLY)
+def test_onednn_keeps_a_matrix_product_unless_each_sample_has_its_own_radii():
+    case = Case(rank=3, channels=8, filters=319, size=15, kernel=1, padding=0, layout="channels_last")
+    assert not cpu.pays(problem_of(case), FORWARD_ONLY)
+    assert cpu.pays(problem_of(case.but(per="sample")), FORWARD_ONLY)
 
 
 def test_matrix_units_keep_dense_16_bit_layers_but_not_depthwise_ones():

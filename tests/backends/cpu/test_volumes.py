@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from sdc_fast.backends.cpu import launch
+from sdc_fast.backends.cpu import launch, volumes
 from tests import extremes, harness
 from tests.backends.cpu import builds
-from tests.backends.cpu.cases import DEPTHWISE_VOLUME, LAST, VOLUME
+from tests.backends.cpu.cases import DEPTHWISE_VOLUME, LAST, STEM, VOLUME
 
 THIN = VOLUME.but(batch=1, channels=2, filters=3, kernel=(3, 1, 2), padding=(1, 0, 1), size=(5, 190, 200))
 FEW = DEPTHWISE_VOLUME.but(batch=1, channels=2, filters=2, groups=2)
@@ -37,6 +37,24 @@ def test_volumes_that_are_cut_into_pieces_are_right(case):
         harness.check_variants("cpu", case)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        STEM.but(per="connection", **LAST),
+        STEM.but(groups=2, layout="strided", dtype=torch.float16, needs=(True, False, False)),
+        STEM.but(size=(13, 12, 7), kernel=(4, 2, 3), stride=(3, 2, 1), dilation=(2, 1, 1), padding=(9, 1, 1)),
+        STEM.but(
+            batch=1, channels=1, filters=7, size=(4, 170, 180), kernel=(3, 1, 2), padding=(1, 0, 1)
+        ),  # Two stacks.
+    ],
+    ids=repr,
+)
+def test_stems_stack_their_depth_taps_and_are_right(case):
+    assert volumes.algorithm(harness.problem_of(case), "direct") == "stacked direct"
+    with builds.replacing(launch.extension(), thread_counter=lambda problem: lambda: 3):
+        assert {"direct", "direct-planar"} <= set(harness.check_variants("cpu", case))
+
+
 @pytest.mark.parametrize("layout", harness.LAYOUTS)
 @pytest.mark.parametrize(("case", "algorithm"), [(VOLUME, "winograd"), (DEPTHWISE_VOLUME, "depthwise")], ids=str)
 def test_a_kernel_along_the_depth_alone_takes_the_2d_algorithms(case, algorithm, layout):
@@ -52,7 +70,9 @@ def test_random_volumes_are_right():
 
 
 @pytest.mark.parametrize("value", extremes.VALUES)
-@pytest.mark.parametrize("case", [VOLUME, FEW.but(kernel=(3, 5, 5), padding=(1, 2, 2))], ids=["dense", "depthwise"])
+@pytest.mark.parametrize(
+    "case", [VOLUME, STEM, FEW.but(kernel=(3, 5, 5), padding=(1, 2, 2))], ids=["dense", "stem", "depthwise"]
+)
 def test_every_algorithm_keeps_the_promises(case, value):
     case = case.but(size=(6, 11, 14))
     for variant in extremes.variants(case):
@@ -76,7 +96,7 @@ def test_equal_terms_whose_errors_do_not_cancel_stay_within_tolerance(case):
         harness.assert_results(case, extremes.run("cpu", case, tensors, variant), wanted)
 
 
-@pytest.mark.parametrize("case", [VOLUME, DEPTHWISE_VOLUME], ids=["dense", "depthwise"])
+@pytest.mark.parametrize("case", [VOLUME, STEM, DEPTHWISE_VOLUME], ids=["dense", "stem", "depthwise"])
 def test_an_infinite_float16_gradient_of_a_filter_with_no_taps_reaches_only_its_bias(case):
     case = case.but(dtype=torch.float16)
     tensors = harness.operands(case)

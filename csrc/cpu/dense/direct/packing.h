@@ -19,7 +19,7 @@ class Packing {
     const Index depth = transposed ? p.group_filters : p.group_channels;
     const Index width = transposed ? p.group_channels : p.group_filters;
     dots = width <= std::min(kDotColumns, kLanes / 2) && depth >= 3 * width + 2;
-    pairs = (transposed ? p.y : p.x).takes_pairs() && depth > 1 && !dots;
+    pairs = (transposed ? p.y : p.x).takes_pairs() && p.w.takes_pairs() && depth > 1 && !dots;
     channels = dots ? kLanes : pairs ? 2 : 1;
     floats = dots ? width * kLanes : kPanel;
     steps = steps_of(depth);

@@ -151,7 +151,7 @@ void write_gradients(const Problem& p, const double* totals) {
     for (Index channel = 0; channel < p.group_channels; ++channel) {
       const int radius = p.per == Per::kConnection ? p.radius(0, filter, channel) : widest;
       for (Index tap = 0; tap < p.taps(); ++tap, ++totals) {
-        const double total = taps.ring(tap) > radius ? 0 : *totals * (p.scale ? p.scale[taps.ring(tap)] : 1);
+        const double total = taps.ring(tap) > radius ? 0 : *totals * taps.factor(tap);
         write(p.dw.data, filter * p.dw.channel + channel * p.dw.row + tap * p.dw.pixel, total);
       }
     }
