@@ -64,7 +64,7 @@ def _may_hang(p: Problem) -> bool:
 
 
 def _needs_padded_copy(p: Problem) -> bool:
-    """oneDNN's weight gradient is wrong, or crashes, on some axes whose kernel meets the padding at both ends.
+    """oneDNN's weight gradient is wrong, or crashes, on some axes that are shorter than their kernel or their stride.
 
     In any dtype, that is the depth of a volume if it has a stride. In 16 bits it is also a volume's depth and height at
     any stride, where the forward pass can be wrong too, and a strided row of any rank.
@@ -73,7 +73,8 @@ def _needs_padded_copy(p: Problem) -> bool:
         return False
 
     def is_short(axis: int, margin: int = 0) -> bool:
-        return p.padding[axis] > 0 and p.in_size[axis] <= p.dilation[axis] * (p.kernel_size[axis] - 1) + margin
+        size, halo = p.in_size[axis], p.dilation[axis] * (p.kernel_size[axis] - 1)
+        return size < p.stride[axis] or (p.padding[axis] > 0 and size <= halo + margin)
 
     if p.rank == 3 and p.stride[0] > 1 and p.padding[0] > 1 and is_short(0, p.stride[0]):
         return True
@@ -95,13 +96,14 @@ def gradients(problem: Problem, dy: Tensor, x: Tensor, kernel: Tensor, needs: Ne
 
 
 def _arguments(problem: Problem, x: Tensor, kernel: Tensor, backward: bool) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
-    padding, zeros = problem.padding, (0,) * problem.rank
+    stride, padding, zeros = problem.stride, problem.padding, (0,) * problem.rank
     if _needs_padded_copy(problem):
         x, padding = _pad(problem, x, 1), zeros
+        stride = tuple(map(min, stride, x.shape[2:]))  # Either way such an axis has one output.
     if backward and needs_channels_first(problem):
         x, kernel = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, kernel))
     groups = x.shape[1] // problem.group_channels
-    return x, kernel, (problem.stride, padding, problem.dilation, False, zeros, groups)
+    return x, kernel, (stride, padding, problem.dilation, False, zeros, groups)
 
 
 def _pad(problem: Problem, maps: Tensor, sign: int) -> Tensor:

@@ -107,6 +107,7 @@ NARROW = Case(channels=16, filters=16, dtype=torch.bfloat16)
         NARROW.but(rank=3, size=(1, 2, 13), groups=16, filters=32, layout="channels_last"),
         NARROW.but(size=(7, 1), stride=2),
         NARROW.but(rank=1, size=2, stride=3),
+        NARROW.but(rank=1, channels=8, size=2, kernel=2, stride=3, padding=0),
         NARROW.but(size=64, groups=16, dilation=2, padding=2, layout="channels_last"),
         NARROW.but(rank=3, size=(1, 16, 56), groups=2, dilation=(1, 2, 3), padding=(1, 2, 5), layout="channels_last"),
         Case(rank=3, channels=16, filters=16, size=7, kernel=7, stride=2, padding=3),
