@@ -45,6 +45,7 @@ def counts(problem: Problem, lanes: int) -> dict[str, float]:
         "filter product": share * w.reads * w.channels * w.filter_vectors,
         "channel product": products,
         "strided product": products * (max(p.stride) > 1),
+        "wide product": products * (p.kernel_size[-1] > 5),
         "ragged product": products * is_ragged(p, lanes),
         "padded product": share * w.reads * w.channel_vectors * w.filter_vectors * (lanes if w.channels > 4 else 0),
         "padding product": share * (w.outputs * p.taps - w.reads) * w.channels * w.filter_vectors,

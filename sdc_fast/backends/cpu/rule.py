@@ -129,7 +129,10 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
     call = "step" if any(needs) else "forward pass"
     if odd:
         return [f"odd, {name}" for name in (*names, call, algorithm)] + [f"{algorithm}, {name}" for name in odd]
-    return [f"usual {call}", *(f"usual {algorithm} {call}, {name}" for name in names)]
+    # Memory bounds small kernels and arithmetic large ones, so a trait may bear on the one and not on the other.
+    side = min(max(*p.kernel_size, 3) | 1, 7)
+    groups = (f"usual {algorithm} {call}", f"usual {algorithm} {side} {call}")
+    return [f"usual {call}", *(f"{group}, {name}" for group in groups for name in names)]
 
 
 def pays(problem: Problem, needs: Needs) -> bool:

@@ -71,6 +71,13 @@ def test_special_layers_train_on_the_algorithm_made_for_them(case, algorithm):
     assert cpu.pays(problem_of(case), STEP)
 
 
+@on_x86
+@pytest.mark.parametrize(("channels", "size"), [(96, 56), (192, 28), (384, 14), (768, 7)])
+def test_the_kernels_evaluate_convnexts_layers(channels, size):
+    case = Case(16, channels, channels, size, kernel=7, padding=3, groups=channels, layout="channels_last")
+    assert cpu.pays(problem_of(case)._replace(whole=True), FORWARD_ONLY)
+
+
 def test_onednn_keeps_a_matrix_product_unless_each_sample_has_its_own_radii():
     case = Case(rank=3, channels=8, filters=319, size=15, kernel=1, padding=0, layout="channels_last")
     assert not cpu.pays(problem_of(case), FORWARD_ONLY)
