@@ -19,7 +19,9 @@ CLOSE = 2.0
 # are noisy, so that cost sets in gradually, between these shares of the floor's allowance.
 PENALTY, DEPTH_WEIGHT, RAMP = 18.0, 16.0, (0.5, 1.7)
 # What a gain counts on a usual layer, and on an odd one. Few people run those, and their estimates err most.
-USUAL_GAIN, ODD_GAIN = 4.0, 0.25
+USUAL_GAIN, ODD_GAIN = 4.0, 0.4
+# `masked` is level with the baseline, but for about this much Python in a step that draws.
+MASKED_HOST_SECONDS = 20e-6
 # A trait of few close shapes keeps its lead near 1, and the overheads keep near their start.
 PULL = 150.0
 
@@ -53,7 +55,9 @@ def is_close(shape: Shape) -> bool:
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
     importance = ODD_GAIN if rule.oddities(shape.problem()) else USUAL_GAIN
-    advantage = worth(seconds["cpu"], seconds["baseline"], importance)  # `masked` is level with the baseline.
+    baseline = seconds["baseline"]
+    masked = baseline + MASKED_HOST_SECONDS * (shape.training and shape.rate is not None)
+    advantage = worth(seconds["cpu"], baseline, importance) - worth(masked, baseline, importance)
     return Race(rule.traits(shape.problem(), (shape.training,) * 3), shape.training, *compare(shape), advantage)
 
 
