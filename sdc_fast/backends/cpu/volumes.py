@@ -11,7 +11,7 @@ import torch
 from sdc_fast._core.problem import MAX_EXTENT, Problem
 from sdc_fast.backends.base import ceil_div
 from sdc_fast.backends.cpu import dense, depthwise
-from sdc_fast.backends.cpu.work import CACHED_MAPS, Counts, measure, reads
+from sdc_fast.backends.cpu.work import Counts, measure, reads
 
 DEPTHWISE = "depthwise-3d"
 # The size of a chunk of slices, as in csrc/cpu/volume/slices.h.
@@ -67,12 +67,16 @@ def _is_stem(p: Problem) -> bool:
     if p.rank < 3 or p.kernel_size[0] == 1 or p.in_size[0] == 1:
         return False
     outputs = p.out_channels * math.prod(p.out_size)
-    stack = p.in_channels * p.kernel_size[0] * p.out_size[0] * math.prod(p.in_size[1:])
-    return 2 * stack <= outputs and outputs >= _LEAST_STEM_OUTPUTS
+    return 2 * p.out_size[0] * _stacked_image(p) <= outputs and outputs >= _LEAST_STEM_OUTPUTS
+
+
+def _stacked_image(p: Problem) -> int:
+    """Count the floats that are stacked for one output slice."""
+    return p.in_channels * p.kernel_size[0] * math.prod(p.in_size[1:])
 
 
 def _stacked(p: Problem, lanes: int) -> Counts:
-    image = p.in_channels * p.kernel_size[0] * math.prod(p.in_size[1:])
+    image = _stacked_image(p)
     chunks = ceil_div(p.out_size[0], max(_STACK_FLOATS // image, 1))
     flat = _slices(p, ceil_div(p.out_size[0], chunks))
     flat = flat._replace(in_channels=p.in_channels * p.kernel_size[0], per="filter", dtype=torch.float32, whole=True)
@@ -83,7 +87,7 @@ def _stacked(p: Problem, lanes: int) -> Counts:
         "stack plane": images * flat.in_channels,
         "stack weight": calls * weights,
         "stack mask": weights * (p.batch if p.per == "sample" else 1),
-        "slice memory": max(math.prod(p.input_shape) + math.prod(p.output_shape) - CACHED_MAPS, 0) / lanes,
+        "slice memory": measure(p, lanes).uncached_maps / lanes,
     }
     found = _repeated(_flat(flat, lanes), images / flat.batch, own)
     return {name: work for name, work in found.items() if name in _STACKED}
@@ -120,7 +124,7 @@ def _sliced(p: Problem, lanes: int) -> Counts:
         "slice run": images * (1 if p.channels_last else p.in_channels + p.out_channels) * (added > 0),
         "slice copy": (inputs + outputs) * (together > 1) / lanes,
         "slice weight": weights * chunks * (chunks > 1) / lanes,
-        "slice memory": max(inputs + outputs - CACHED_MAPS, 0) / lanes,
+        "slice memory": measure(p, lanes).uncached_maps / lanes,
     }
     return _repeated(_flat(flat, lanes), images / flat.batch, own)
 
