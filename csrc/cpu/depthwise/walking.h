@@ -129,26 +129,23 @@ class Track {
   }
 
   // Unless the next column is absent, calls `f(i, source)` for each of its rows, with zeros for the absent ones.
-  // The hardware does not fetch so many rows at once into the L1 cache, so high bands do that themselves.
   template <class T, int Rows, bool Prefetch, class F>
   SDC_INLINE void read_column(F f) {
-    const Index ahead = col_ < turn_ ? near_ : wrapped_;
-    next_column<Rows>([&](int i, char* at, bool exists) SDC_LAMBDA {
-      if (Prefetch) __builtin_prefetch(at + ahead);
+    next_column<Rows, Prefetch>([&](int i, char* at, bool exists) SDC_LAMBDA {
       const T* const from = reinterpret_cast<const T*>(at);
       f(i, !exists ? Vec{} : kCanMask ? read_first(from, lanes_) : read<kLanes>(from));
     });
   }
 
   // Writes `result(i)` to each row of the next column.
-  template <class T, int Rows, class Result>
+  template <class T, int Rows, bool Prefetch, class Result>
   SDC_INLINE void write_column(bool streams, Result result) {
     if (kCanStream && std::is_same_v<T, float> && streams) {
-      return next_column<Rows>([&](int i, char* at, bool exists) SDC_LAMBDA {
+      return next_column<Rows, false>([&](int i, char* at, bool exists) SDC_LAMBDA {
         if (exists) stream(reinterpret_cast<float*>(at), result(i));
       });
     }
-    next_column<Rows>([&](int i, char* at, bool exists) SDC_LAMBDA {
+    next_column<Rows, Prefetch>([&](int i, char* at, bool exists) SDC_LAMBDA {
       if (!exists) return;
       const Vec value = rounded<T, kLanes>(result(i));
       kCanMask ? write_first(reinterpret_cast<T*>(at), value, lanes_)
@@ -159,12 +156,17 @@ class Track {
  private:
   static constexpr Index kColumnsAhead = 3;
 
-  template <int Rows, class F>
+  // The hardware does not fetch so many rows at once into the L1 cache, so high bands `Prefetch` them.
+  template <int Rows, bool Prefetch, class F>
   SDC_INLINE void next_column(F f) {
+    const Index ahead = col_ < turn_ ? near_ : wrapped_;
     char* at = std::exchange(at_, at_ + pixel_);
     if (__builtin_expect(std::uint64_t(col_++) >= std::uint64_t(cols_), 0)) return;
     const unsigned present = opaque(rows_);
-    SDC_UNROLL for (int i = 0; i < Rows; ++i, at = opaque(at + row_)) f(i, at, __builtin_expect(present >> i & 1, 1));
+    SDC_UNROLL for (int i = 0; i < Rows; ++i, at = opaque(at + row_)) {
+      if (Prefetch) __builtin_prefetch(at + ahead);
+      f(i, at, __builtin_expect(present >> i & 1, 1));
+    }
   }
 
   char* at_;
@@ -308,7 +310,7 @@ class Walker {
         rotate<1>(sums, load(bias));
         for_each_product<Rows>(
             x, [&](Vec source, int i, int open, int tap) SDC_LAMBDA { sums[i][open] += weights[tap] * source; });
-        y.write_column<T, Rows>(w.streams, [&](int i) SDC_LAMBDA { return sums[i][kOpen - 1]; });
+        y.write_column<T, Rows, (Rows > kLowBand && Stride == 1)>(w.streams, [&](int i) SDC_LAMBDA { return sums[i][kOpen - 1]; });
       }
     });
   }
@@ -363,7 +365,7 @@ class Walker {
           }
         });
         SDC_UNROLL for (int col = 0; col < Stride; ++col) {
-          dx.write_column<T, Rows>(w.streams, [&](int i) SDC_LAMBDA { return sums[i][kSide - 1 - col]; });
+          dx.write_column<T, Rows, false>(w.streams, [&](int i) SDC_LAMBDA { return sums[i][kSide - 1 - col]; });
         }
       }
     });

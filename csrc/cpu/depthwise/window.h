@@ -67,6 +67,8 @@ class Window {
         if constexpr (Gradient) {
           for_each_result([&](int i, float* at) SDC_LAMBDA { results[0][i] = load(at); });
           store(bias, load(bias) + sum(results[0]));
+          // Whatever its size, the input has left the caches since the forward pass. Each row fetches the next one's.
+          if (!b.prefetcher) prefetch_row(sources + r->source + r->taps * b.source_row, b.source_step);
         } else {
           SDC_UNROLL for (int i = 0; i < Pixels; ++i) results[0][i] = load(bias);
         }
@@ -115,6 +117,10 @@ class Window {
       if (__builtin_expect(i == pixels, 0)) break;
       f(i, at);
     }
+  }
+
+  static SDC_INLINE void prefetch_row(const float* source, Index step) {
+    SDC_UNROLL for (int i = 0; i < kSources; ++i, source = opaque(source + step)) __builtin_prefetch(source);
   }
 
   static SDC_INLINE Vec sum(const Vec (&values)[Pixels]) {
