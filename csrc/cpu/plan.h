@@ -17,11 +17,9 @@ inline std::unique_ptr<Plan> plan_layer(std::string_view algorithm, const Layer&
   if (algorithm == "depthwise-3d" && l.group_channels == 1 && l.group_filters == 1) {
     return std::make_unique<volume::DepthwisePlan>();
   }
-  if (constexpr std::string_view kStacked = "stacked "; algorithm.substr(0, kStacked.size()) == kStacked) {
-    return std::make_unique<stacked::StackedPlan>(
-        plan_layer(algorithm.substr(kStacked.size()), stacked::Calls::flat_layer(l)));
-  }
-  if (l.deep.in > 1 || l.deep.padding > 0) {
+  if (algorithm == "stacked") return std::make_unique<stacked::StackedPlan>();
+  const bool any_rank = algorithm == "direct" || algorithm == "direct-by-sample";
+  if (!any_rank && (l.deep.in > 1 || l.deep.padding > 0)) {
     return std::make_unique<slices::SlicesPlan>(plan_layer(algorithm, slices::SlicesPlan::planned_layer(l)));
   }
   if (auto plan = plan_dense(algorithm, l)) {

@@ -54,46 +54,54 @@ struct Rect {
   Rect operator|(Rect other) const { return {rows | other.rows, cols | other.cols}; }
 };
 
-// The same rectangle of several images.
+// The same rectangle of some slices of several images. An image that is no volume has one slice.
 struct Region {
   Span images;
   Rect rect;
+  Span slices{0, 1};
 
-  Index size() const { return images.size() * rect.area(); }
+  Index volume() const { return slices.size() * rect.area(); }
+  Index size() const { return images.size() * volume(); }
+  // The shape of one image's slices, one below the other.
+  Rect stacked() const { return {{0, slices.size() * rect.rows.size()}, {0, rect.cols.size()}}; }
 };
 
-// A batch of maps cut evenly into regions of at most `limit` positions: several whole maps, bands of rows, or
-// parts of bands if a band would have fewer than `least_rows` rows.
+// A batch of maps cut evenly into regions of at most `limit` positions: several whole images, some slices of one, bands
+// of rows, or parts of bands if a band would have fewer than `least_rows` rows.
 class Grid {
  public:
-  Grid(Index batch, Index rows, Index cols, Index limit, Index least_rows) : batch_(batch), rows_(rows), cols_(cols) {
+  Grid(Index batch, Index rows, Index cols, Index limit, Index least_rows, Index depth = 1)
+      : batch_(batch), depth_(depth), rows_(rows), cols_(cols) {
     limit = std::max<Index>(limit, 1);
     least_rows = std::clamp<Index>(least_rows, 1, std::min<Index>(rows, std::sqrt(limit)));
     col_parts_ = ceil_div(cols, limit / least_rows);
     row_parts_ = ceil_div(rows, limit / ceil_div(cols, col_parts_));
-    batch_parts_ = ceil_div(batch, std::max<Index>(limit / (rows * cols), 1));
+    depth_parts_ = ceil_div(depth, std::max<Index>(limit / (rows * cols), 1));
+    batch_parts_ = ceil_div(batch, std::max<Index>(limit / (depth * rows * cols), 1));
   }
 
   // Cuts more finely, where that is possible, until `tasks` for each region can be dealt evenly to the threads.
   Grid& balance(Index threads, Index tasks = 1) {
     while (count() * tasks % threads && batch_parts_ < batch_) ++batch_parts_;
+    while (!deals_evenly(count() * tasks, threads) && depth_parts_ < depth_) ++depth_parts_;
     while (!deals_evenly(count() * tasks, threads) && row_parts_ < rows_) ++row_parts_;
     return *this;
   }
 
-  Index count() const { return batch_parts_ * row_parts_ * col_parts_; }
+  Index count() const { return batch_parts_ * depth_parts_ * row_parts_ * col_parts_; }
 
-  Index positions() const { return batch_ * rows_ * cols_; }
+  Index positions() const { return batch_ * depth_ * rows_ * cols_; }
 
   // The first region is the largest in every dimension.
   Region operator[](Index i) const {
-    const Index band = i / col_parts_;
-    return {share(batch_, batch_parts_, band / row_parts_),
-            {share(rows_, row_parts_, band % row_parts_), share(cols_, col_parts_, i % col_parts_)}};
+    const Index band = i / col_parts_, slab = band / row_parts_;
+    return {share(batch_, batch_parts_, slab / depth_parts_),
+            {share(rows_, row_parts_, band % row_parts_), share(cols_, col_parts_, i % col_parts_)},
+            share(depth_, depth_parts_, slab % depth_parts_)};
   }
 
  private:
-  Index batch_, rows_, cols_, batch_parts_, row_parts_, col_parts_;
+  Index batch_, depth_, rows_, cols_, batch_parts_, depth_parts_, row_parts_, col_parts_;
 };
 
 // An arithmetic sequence.
@@ -123,9 +131,9 @@ struct Phase {
   }
 };
 
-// One spatial axis of the convolution.
+// One spatial axis of the convolution. By default it is one that the layer lacks.
 struct Axis {
-  Index in, out, kernel, stride, padding, dilation;
+  Index in = 1, out = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
 
   Index ring(Index tap) const { return std::abs(2 * tap - (kernel - 1)) / 2; }
   Index halo() const { return (kernel - 1) * dilation; }
@@ -158,6 +166,13 @@ struct Axis {
     }
     return phases;
   }
+
+  // What computes these positions of the output or, if `transposed`, of the input gradient.
+  std::vector<Phase> phases(Span results, bool transposed) const {
+    return transposed ? backward(results) : std::vector{forward(results)};
+  }
+  Index source_size(bool transposed) const { return transposed ? out : in; }
+  Index result_size(bool transposed) const { return transposed ? in : out; }
 };
 
 // The phases that compute a rectangle of the output or, if `transposed`, of the input gradient.
@@ -166,8 +181,7 @@ struct Phases {
   Rect sources{};
 
   Phases(const Axis& down, const Axis& across, Rect results, bool transposed)
-      : rows(transposed ? down.backward(results.rows) : std::vector{down.forward(results.rows)}),
-        cols(transposed ? across.backward(results.cols) : std::vector{across.forward(results.cols)}) {
+      : rows(down.phases(results.rows, transposed)), cols(across.phases(results.cols, transposed)) {
     for (const Phase& phase : rows) sources.rows = sources.rows | phase.sources();
     for (const Phase& phase : cols) sources.cols = sources.cols | phase.sources();
   }

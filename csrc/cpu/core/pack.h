@@ -24,6 +24,14 @@ struct View {
     if (data) view.data = at(offset);
     return view;
   }
+  // One sample of a volume, with its slices for images.
+  View slices_of(Index sample) const {
+    View slices = shifted(sample * image);
+    slices.image = slice;
+    return slices;
+  }
+  // The same from this slice on.
+  View slices_of(Index sample, Index first) const { return slices_of(sample).shifted(first * slice); }
   // Channels lie side by side, so taking them out of order costs shuffles.
   bool interleaved() const { return channel == 1 && pixel != 1; }
   // This goes by the tensor and not by the layer, whose operands a plan may have widened.

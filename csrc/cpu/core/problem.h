@@ -18,10 +18,14 @@ struct Layer {
   Index whole;          // Every tap is live and unscaled.
   Index channels_last;  // The layout of the results, and the one that the operands most likely have.
   Index batch, groups, group_channels, group_filters;
-  Axis down, across, deep;  // Only the plans of volume/ see a layer whose `deep` does anything.
+  Axis down, across, deep;  // Only `direct` and the plans of volume/ see a layer whose `deep` does anything.
 
   Index filters() const { return groups * group_filters; }
   Index taps() const { return deep.kernel * down.kernel * across.kernel; }
+  Index tap(Index slice, Index row, Index col) const { return (slice * down.kernel + row) * across.kernel + col; }
+  Index volume(bool input) const {
+    return deep.result_size(input) * down.result_size(input) * across.result_size(input);
+  }
   Index outer_ring() const { return (std::max({deep.kernel, down.kernel, across.kernel}) - 1) / 2; }
   Index ring(Index row, Index col) const { return std::max(down.ring(row), across.ring(col)); }
   Index live_taps(Index radius) const {
@@ -47,6 +51,12 @@ struct Problem : Layer {
     return radii[per == Per::kFilter   ? filter
                  : per == Per::kSample ? sample * filters() + filter
                                        : filter * group_channels + channel];
+  }
+
+  // Whether this holds for each of the pass's maps.
+  template <class F>
+  bool all_maps(F holds) const {
+    return holds(x) && holds(y) && (!dx.data || holds(dx));
   }
 
   // The same problem for some of the samples.

@@ -19,7 +19,7 @@ inline void bias_gradient(const Problem& p) {
     Vec total[kChannels / kLanes] = {};
     const Span regions = share(grid.count(), splits, i / pieces);
     for (Index r = regions.begin; r < regions.end; ++r) {
-      const auto [images, rect] = grid[r];
+      const auto [images, rect, slices] = grid[r];
       Vec recent[kChannels / kLanes] = {};
       for (Index image = images.begin; image < images.end; ++image) {
         const Maps maps =

@@ -8,12 +8,12 @@ namespace sdc {
 // Runs `task(kernels, part, gradients)` for each `size` of the groups and each part. If there is a weight gradient, the
 // task adds its share to `gradients`, which start as zeros and are laid out as the kernels are. Otherwise that is null.
 template <class Task>
-void for_each_chunk(const Problem& p, Channels groups, Index size, Index parts, Task task) {
+void for_each_chunk(const Problem& p, Channels groups, bool overlaps, Index size, Index parts, Task task) {
   const Taps taps(p);
   const Index chunks = ceil_div(p.groups, size), floats = size / kLanes * Kernels::floats_of_block(p);
   const Scratch shared({p.dw.data && parts > 1, chunks, parts, floats});
   const auto kernels_of = [&](Index chunk) {
-    return Kernels(p, taps, groups.part({chunk * size, (chunk + 1) * size}));
+    return Kernels(p, taps, groups.part({chunk * size, (chunk + 1) * size}), overlaps);
   };
   parallel_for(p.threads, chunks * parts, [&](Index i) {
     const Index own = dealt(i, chunks * parts, p.threads);

@@ -34,12 +34,7 @@ class Depthwise {
         taps_(p),
         shuffle_(Shuffle::of(p, !Schedule::stays(p, p.x))),
         order_(shuffle_ ? std::nullopt : sort_groups(p)),
-        schedule_(p, shuffle_ || order_, shuffle_ ? shuffle_->units() : 0) {
-    if (!schedule_.overlap()) return;
-    overlapping_.resize(p.groups + schedule_.overlap());
-    std::iota(overlapping_.begin(), overlapping_.end() - kLanes, 0);
-    std::iota(overlapping_.end() - kLanes, overlapping_.end(), p.groups - kLanes);
-  }
+        schedule_(p, shuffle_ || order_, shuffle_ ? shuffle_->units() : 0) {}
 
   void forward() const {
     for_each_task(schedule_.parts(1), [&](const Kernels& kernels, Span, Span regions, Index) {
@@ -79,15 +74,8 @@ class Depthwise {
   const Shuffle* shuffle() const { return shuffle_ ? &*shuffle_ : nullptr; }
 
   Kernels kernels_of(Span groups) const {
-    if (groups.end > p.groups && schedule_.overlap()) {
-      return {p, taps_, Channels{0, groups.end, overlapping_.data()}.part(groups)};
-    }
-    return {p, taps_,
-            Channels{0, p.groups,
-                     shuffle_ ? shuffle_->order()
-                     : order_ ? order_->filters()
-                              : nullptr}
-                .part(groups)};
+    const int* order = shuffle_ ? shuffle_->order() : order_ ? order_->filters() : nullptr;
+    return {p, taps_, Channels{0, p.groups, order}.part(groups), schedule_.overlaps()};
   }
 
   template <class Task>
@@ -105,7 +93,6 @@ class Depthwise {
   const std::optional<Shuffle> shuffle_;
   const std::optional<Order> order_;
   const Schedule schedule_;
-  std::vector<int> overlapping_;  // The group in each lane, if the last block overlaps the one before.
 };
 
 }  // namespace sdc

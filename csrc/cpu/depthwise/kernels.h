@@ -35,30 +35,43 @@ class Kernels {
   static Index floats_of_filter(const Layer& l) { return checked_size({l.group_channels, l.taps(), kLanes}) + kLanes; }
   static Index floats_of_block(const Layer& l) { return checked_size({l.group_filters, floats_of_filter(l)}); }
 
-  Kernels(const Problem& problem, const Taps& taps, Channels groups)
+  // A last block that is not full cannot be used where it lies in the maps. If it `overlaps`, it starts so early that
+  // it is full, and repeats some groups of the block before. The groups must then be consecutive.
+  Kernels(const Problem& problem, const Taps& taps, Channels groups, bool overlaps = false)
       : kernel(problem.taps() * kLanes),
         filter(floats_of_filter(problem)),
         block(floats_of_block(problem)),
         p(problem),
         taps_(taps),
-        groups_(groups) {}
+        overlap_(overlaps ? groups.blocks() * kLanes - groups.count : 0),
+        in_maps_{groups.first, groups.count + overlap_, groups.order},
+        groups_(in_maps_) {
+    if (!overlap_) return;
+    lanes_.resize(groups_.count);
+    std::iota(lanes_.begin(), lanes_.end() - kLanes, 0);
+    std::iota(lanes_.end() - kLanes, lanes_.end(), groups.count - kLanes);
+    groups_.order = lanes_.data();
+  }
+  Kernels(const Kernels&) = delete;
 
   const Index kernel, filter, block;  // The floats of each.
 
   Index blocks() const { return groups_.blocks(); }
   Index floats() const { return blocks() * block; }
 
-  // Channel or filter `i` of each group, where a group has `size` of them.
-  Channels members(Index size, Index i = 0) const {
-    return {groups_.first * size + i, groups_.count, groups_.order, size};
-  }
+  // The first channel or filter of each group, where a group has `size` of them. The last block lies `overlap()` lanes
+  // before the place that this gives it.
+  Channels in_maps(Index size) const { return {in_maps_.first * size, in_maps_.count, in_maps_.order, size}; }
+  Index overlap() const { return overlap_; }
+  // The same for the last of the blocks before this one.
+  Index overlap_before(Index end) const { return end == blocks() ? overlap_ : 0; }
 
   // The radii of one filter of each group in a block. `radius` takes the filter's number in the layer.
   template <class Radius>
   __attribute__((noinline)) IntVec radii(Index b, Index i, Radius radius) const {
-    const Channels filters = members(p.group_filters, i).part({b * kLanes, (b + 1) * kLanes});
+    const Channels own = filters(i).part({b * kLanes, (b + 1) * kLanes});
     std::int32_t found[kLanes];
-    for (Index lane = 0; lane < kLanes; ++lane) found[lane] = lane < filters.count ? radius(filters[lane]) : -1;
+    for (Index lane = 0; lane < kLanes; ++lane) found[lane] = lane < own.count ? radius(own[lane]) : -1;
     return sdc::load<IntVec>(found);
   }
 
@@ -74,9 +87,9 @@ class Kernels {
   // Reads the weights and biases, with taps that are dead in every sample zeroed and the others scaled.
   void load(float* to) const {
     for (Index i = 0; i < p.group_filters; ++i) {
-      load_maps(p.w, 0, members(p.group_filters, i), weights(to, i));
+      load_maps(p.w, 0, filters(i), weights(to, i));
       const Maps bias = biases(to, i);
-      if (p.bias.data) load_maps(p.bias, 0, members(p.group_filters, i), bias);
+      if (p.bias.data) load_maps(p.bias, 0, filters(i), bias);
       for (Index b = 0; b < blocks() && !p.bias.data; ++b) sdc::store(bias.data + b * block, Vec{});
     }
     select(to);
@@ -86,8 +99,8 @@ class Kernels {
   void store_gradients(float* from) const {
     select(from);
     for (Index i = 0; i < p.group_filters; ++i) {
-      store_maps(p.dw, 0, members(p.group_filters, i), weights(from, i));
-      if (p.dbias.data) store_maps(p.dbias, 0, members(p.group_filters, i), biases(from, i));
+      store_maps(p.dw, 0, filters(i), weights(from, i));
+      if (p.dbias.data) store_maps(p.dbias, 0, filters(i), biases(from, i));
     }
   }
 
@@ -122,6 +135,11 @@ class Kernels {
   float* bias_of(float* data, Index i) const { return data + (i + 1) * filter - kLanes; }
 
  private:
+  // Filter `i` of the group in each lane.
+  Channels filters(Index i) const {
+    return {groups_.first * p.group_filters + i, groups_.count, groups_.order, p.group_filters};
+  }
+
   Maps weights(float* data, Index i) const { return {data + i * filter, p.w.bounds(), kernel, kLanes, block}; }
   Maps biases(float* data, Index i) const { return {bias_of(data, i), p.bias.bounds(), 0, 0, block}; }
 
@@ -155,7 +173,10 @@ class Kernels {
 
   const Problem& p;
   const Taps& taps_;
-  const Channels groups_;
+  const Index overlap_;
+  const Channels in_maps_;
+  std::vector<int> lanes_;
+  Channels groups_;
 };
 
 }  // namespace sdc

@@ -32,7 +32,7 @@ class Prefetcher {
 
   bool idle() const { return current_ == count_ && !left_; }
 
-  // Queues a rectangle of some channels, each with the others of its group. Up to three may wait.
+  // Queues a rectangle of some channels, each with the others of its group. Up to four may wait.
   void add(const View& view, Index image, Channels channels, Rect rect) {
     const auto [rows, cols] = rect & view.bounds();
     if (!view.data || rows.empty() || cols.empty()) return;
@@ -119,7 +119,7 @@ class Prefetcher {
     return true;
   }
 
-  Box queue_[3];
+  Box queue_[4];
   const char* at_ = nullptr;
   Index count_ = 0, current_ = 0, left_ = 0, step_ = 0, lines_ = 0;
   Index rate_ = 0;  // In 256ths of a line, for each unit of work.

@@ -20,11 +20,11 @@ class Schedule {
   Schedule(const Problem& problem, bool sorted, Index units)
       : p(problem),
         walks_(!sorted && (kCanMask || p.groups >= kLanes) && can_walk(p, p.outer_ring(), p.x.dtype) &&
-               all_maps([&](const View& view) {
+               p.all_maps([&](const View& view) {
                  return (view.channel == 1 || p.groups == 1) && !view.accumulate && view.dtype == p.x.dtype;
                })),
         all_in_place_(walks_ ||
-                      (!sorted && p.groups >= kLanes && all_maps([&](const View& view) { return stays(p, view); }))),
+                      (!sorted && p.groups >= kLanes && p.all_maps([&](const View& view) { return stays(p, view); }))),
         in_place_(all_in_place_ || (!sorted && stays(p, p.x))),
         residues_(count_residues()),
         down_(residue(0).down),
@@ -49,15 +49,15 @@ class Schedule {
   // Whether no maps are staged.
   bool all_in_place() const { return all_in_place_; }
 
-  // A last block that is not full cannot be used in place. If all else can, it starts this many lanes early, and
-  // repeats some of the block before. Otherwise it is a chunk of its own.
-  Index overlap() const { return all_in_place_ && whole_blocks_ ? round_up(p.groups, kLanes) - p.groups : 0; }
-  Index chunks() const { return whole_chunks_ + (p.groups % kLanes && !overlap()); }
+  // If all else is used in place, a last block that is not full overlaps the one before: see `Kernels`. Otherwise it is
+  // a chunk of its own.
+  bool overlaps() const { return all_in_place_ && whole_blocks_; }
+  Index chunks() const { return whole_chunks_ + (p.groups % kLanes && !overlaps()); }
 
   Span groups_of(Index chunk) const {
     if (chunk == whole_chunks_) return {whole_blocks_ * kLanes, p.groups};
     const Span units = share(units_, whole_chunks_, chunk);
-    return {first_group(units.begin), chunk + 1 == chunks() ? p.groups + overlap() : first_group(units.end)};
+    return {first_group(units.begin), chunk + 1 == chunks() ? p.groups : first_group(units.end)};
   }
 
   Index regions() const { return residues_ * grid_.count(); }
@@ -87,12 +87,6 @@ class Schedule {
 
   Index first_group(Index unit) const {
     return std::min(share(ceil_div(whole_blocks_, grain_), units_, unit).begin * grain_, whole_blocks_) * kLanes;
-  }
-
-  // Whether this holds for each of the pass's maps.
-  template <class F>
-  bool all_maps(F holds) const {
-    return holds(p.x) && holds(p.y) && (!p.dx.data || holds(p.dx));
   }
 
   // Rows a dilation apart form a map of their own with no dilation, whose regions have a small halo.

@@ -14,11 +14,10 @@ class SlidingTask {
       : p(problem),
         schedule_(schedule),
         k(kernels),
-        shuffle_(k.members(1).count % kLanes ? nullptr : shuffle),
+        shuffle_(k.in_maps(1).count % kLanes ? nullptr : shuffle),
         regions_(regions),
-        overlap_(k.members(1).order ? schedule.overlap() : 0),
-        channels_(overlap_ ? Channels{k.members(1)[0], k.blocks() * kLanes} : k.members(p.group_channels)),
-        filters_(overlap_ ? channels_ : k.members(p.group_filters)),
+        channels_(k.in_maps(p.group_channels)),
+        filters_(k.in_maps(p.group_filters)),
         at_once_(images_at_once()),
         weights_({with_weights, k.floats()}),
         selected_({with_weights && p.per == Per::kSample, k.floats()}) {
@@ -147,8 +146,6 @@ class SlidingTask {
 
   float* weights_of(Index sample) const { return k.of_sample(sample, weights_, selected_); }
 
-  Index overlap_of(const Window& window) const { return window.first + window.count == k.blocks() ? overlap_ : 0; }
-
   // The walk of some blocks over one image's outputs, with no maps yet. Either of the kernels may be null.
   Walk walk_of(const Piece& piece, const Window& window, float* weights, float* gradients) {
     const Span rows = piece.down.window(window.radius), cols = p.across.window(window.radius);
@@ -159,7 +156,7 @@ class SlidingTask {
       return axis;
     };
     Walk w{cut(piece.down, rows), cut(p.across, cols)};
-    w.outputs = piece.outputs, w.blocks = window.count, w.overlap = overlap_of(window);
+    w.outputs = piece.outputs, w.blocks = window.count, w.overlap = k.overlap_before(window.first + window.count);
     w.weights = weights ? weights + first : nullptr, w.gradients = gradients ? gradients + first : nullptr;
     w.kernel_block = k.block, w.kernel_row = p.across.kernel * kLanes, w.bias = k.kernel - tap;
     w.prefetcher = prefetcher();
@@ -204,8 +201,8 @@ class SlidingTask {
     if (!from_memory(p)) return;
     // A shuffle keeps the channels of a chunk among themselves.
     Channels channels = shuffle_ ? Channels{channels_.order - shuffle_->order(), channels_.count} : channels_;
-    channels.count -= overlap_;
-    const Channels filters = shuffle_ || overlap_ ? channels : filters_;
+    channels.count -= k.overlap();
+    const Channels filters = shuffle_ || k.overlap() ? channels : filters_;
     const auto add_result = [&](const Piece& of, Span which) {
       if (backward) return prefetcher_.add(of.dx, which, channels, owned_inputs(of));
       prefetcher_.add(of.y, which, filters, of.outputs);
@@ -238,7 +235,7 @@ class SlidingTask {
     s.source = source.blocks_from(window.first, images.begin), s.source_plane = source.plane();
     s.result = result.blocks_from(window.first, images.begin, plane);
     s.images = images.size(), s.source_image = source.image(), s.result_image = result.image();
-    s.blocks = window.count, s.overlap = overlap_of(window);
+    s.blocks = window.count, s.overlap = k.overlap_before(window.first + window.count);
     s.kernel_block = k.block, s.kernel_row = p.across.kernel * kLanes;
     s.prefetcher = prefetcher();
     return s;
@@ -305,7 +302,6 @@ class SlidingTask {
   const Kernels& k;
   const Shuffle* const shuffle_;
   const Span regions_;
-  const Index overlap_;  // Of the last block, if that is among these.
   const Channels channels_, filters_;
   const Index at_once_;  // How many images go at once.
   const Scratch weights_, selected_;

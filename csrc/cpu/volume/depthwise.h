@@ -9,13 +9,6 @@
 
 namespace sdc::volume {
 
-// One sample of a volume, with its slices for images.
-inline View slices_of(const View& view, Index sample) {
-  View slices = view.shifted(sample * view.image);
-  slices.image = view.slice;
-  return slices;
-}
-
 // A rectangle of some consecutive slices: staged, or with `may_stay` where it lies if it can be. It moves forward
 // through the volume.
 class Slab {
@@ -32,13 +25,13 @@ class Slab {
         capacity_(capacity(window, depth)),
         row_((rect_.cols.size() | 1) * kLanes),
         block_(spread(checked_size({rect_.rows.size(), row_}))),
-        stride_(stays_ ? slices.image : spread(channels.blocks() * block_)),
-        data_({!stays_, capacity_, stays_ ? 0 : stride_}) {}
+        staged_(spread(channels.blocks() * block_)),
+        data_({!stays_, capacity_, staged_}) {}
 
-  Index stride() const { return stride_; }
+  Index stride() const { return stays_ ? view_.image : staged_; }
   Maps operator[](Index slice) const {
     if (stays_) return cropped(in_place(view_, slice, channels_), rect_);
-    return {data_ + (slice - held_.begin) * stride_, rect_, row_, kLanes, block_};
+    return {data_ + (slice - held_.begin) * staged_, rect_, row_, kLanes, block_};
   }
 
   // Stages those of these slices that exist. Neither end may lie before that of the last call.
@@ -56,8 +49,11 @@ class Slab {
     for (; held_.end < slices.end; ++held_.end) load_maps(view_, held_.end, channels_, (*this)[held_.end]);
   }
 
-  void expect_next(Prefetcher& prefetcher) const {
-    if (held_.end < depth_) prefetcher.add(view_, held_.end, channels_, rect_);
+  // Queues the slices that a step of this `stride` adds, or the first two of them.
+  void expect_next(Prefetcher& prefetcher, Index stride = 1) const {
+    for (Index i = held_.end; i < std::min(held_.end + std::min<Index>(stride, 2), depth_); ++i) {
+      prefetcher.add(view_, i, channels_, rect_);
+    }
   }
 
  private:
@@ -65,7 +61,8 @@ class Slab {
   const Channels channels_;
   const Rect rect_;
   const bool stays_;
-  const Index depth_, capacity_, row_, block_, stride_;
+  const Index depth_, capacity_;
+  const Index row_, block_, staged_;  // The strides of a copy's rows, blocks and slices.
   const Scratch data_;
   Span held_{0, 0};
 };
@@ -80,11 +77,13 @@ struct Box {
 // How a pass is cut: into chunks of channels, and each of those into boxes.
 class Boxes {
  public:
-  explicit Boxes(const Problem& problem) : p(problem) {
+  // `overlaps` says that the last two blocks must be in one chunk.
+  Boxes(const Problem& problem, bool overlaps) : p(problem) {
     const Index blocks = ceil_div(p.groups, kLanes);
     // Small kernels wait for memory, which is read fastest in long runs. Large ones gain more from large boxes.
     const Index most = !p.x.interleaved() ? 1 : (p.taps() <= kFewTaps ? kMostChannels : kLineFloats) / kLanes;
     chunk_ = kLanes * ceil_div(blocks, ceil_div(blocks, most));
+    while (overlaps && (blocks - 1) * kLanes % chunk_ == 0) chunk_ += kLanes;
     const auto staged = [&] {
       const auto extent = [](const Axis& a, Index parts) {
         return double(std::min(a.in, a.in / parts + a.halo() + 1));
@@ -136,13 +135,18 @@ class Boxes {
   Index chunk_, slices_ = 1, rows_ = 1, cols_ = 1, parts_;
 };
 
+// Pixels that lie a large power of two apart evict each other from the L1 cache, and more so under a large kernel.
+inline bool may_stay(const Layer& l) {
+  return l.groups * l.across.dilation % (l.taps() <= Boxes::kFewTaps ? 256 : 64) != 0;
+}
+
 // One task: a chunk of channels over some boxes.
 class Task {
  public:
   Task(const Problem& problem, const Kernels& kernels, bool with_weights)
       : p(problem),
         k(kernels),
-        channels_(k.members(1)),
+        channels_(k.in_maps(1)),
         weights_({with_weights, k.floats()}),
         selected_({with_weights && p.per == Per::kSample, k.floats()}),
         with_weights_(with_weights),
@@ -155,9 +159,9 @@ class Task {
   void forward(const Box& box) {
     float* const kernels = enter(box.sample);
     const Phase down = p.down.forward(box.outputs.rows), across = p.across.forward(box.outputs.cols);
-    Slab x(slices_of(p.x, box.sample), p.deep.in, channels_, {down.sources(), across.sources()}, p.deep.halo() + 1,
-           may_stay());
-    const View results = slices_of(p.y, box.sample);
+    Slab x(p.x.slices_of(box.sample), p.deep.in, channels_, {down.sources(), across.sources()}, p.deep.halo() + 1,
+           may_stay(p));
+    const View results = p.y.slices_of(box.sample);
     const Patch y(results, channels_, box.outputs);
     for (Index slice = box.output_slices.begin; slice < box.output_slices.end; ++slice) {
       const Phase deep = p.deep.forward({slice, slice + 1});
@@ -165,7 +169,7 @@ class Task {
       if (fetches_) {
         prefetcher_.clear();
         prefetcher_.add(results, slice, channels_, box.outputs);
-        x.expect_next(prefetcher_);
+        x.expect_next(prefetcher_, p.deep.stride);
         prefetcher_.spread_over(k.blocks() * box.outputs.area());
       }
       slide_blocks<false>(deep, down, across, x, p.deep.in, y.maps(slice), kernels);
@@ -179,10 +183,10 @@ class Task {
     const Phase down = p.down.forward(box.outputs.rows), across = p.across.forward(box.outputs.cols);
     const Phases phases(p.down, p.across, p.dx.data ? box.inputs : Rect{}, true);
     const Index window = p.dx.data ? p.deep.halo() / p.deep.stride + 1 : 1;
-    Slab dy(slices_of(p.y, box.sample), p.deep.out, channels_, box.outputs | phases.sources, window, may_stay());
-    Slab x(slices_of(p.x, box.sample), total ? p.deep.in : 0, channels_, {down.sources(), across.sources()},
-           p.deep.halo() + 1, may_stay());
-    const View results = slices_of(p.dx, box.sample);
+    Slab dy(p.y.slices_of(box.sample), p.deep.out, channels_, box.outputs | phases.sources, window, may_stay(p));
+    Slab x(p.x.slices_of(box.sample), total ? p.deep.in : 0, channels_, {down.sources(), across.sources()},
+           p.deep.halo() + 1, may_stay(p));
+    const View results = p.dx.slices_of(box.sample);
     const Patch dx(results, channels_, p.dx.data ? box.inputs : Rect{});
     const Scratch recent({total != nullptr, k.floats()});
     if (total) std::fill_n(+recent, k.floats(), 0.0f);
@@ -202,7 +206,7 @@ class Task {
       if (fetches_) {
         prefetcher_.clear();
         if (!inputs.empty()) prefetcher_.add(results, inputs.begin, channels_, box.inputs);
-        dy.expect_next(prefetcher_), x.expect_next(prefetcher_);
+        dy.expect_next(prefetcher_), x.expect_next(prefetcher_, p.deep.stride);
         prefetcher_.spread_over(k.blocks() * (sums * box.outputs.area() + !inputs.empty() * box.inputs.area()));
       }
       if (sums) slide_blocks<true>(deep, down, across, x, p.deep.in, cropped(dy[slice], box.outputs), recent);
@@ -227,9 +231,6 @@ class Task {
   // Smaller volumes are likely to be in a cache already, and then prefetching them only costs time.
   static constexpr Index kFetchedBytes = 24 << 20;
 
-  // Pixels that lie a large power of two apart evict each other from the L1 cache, and more so under a large kernel.
-  bool may_stay() const { return p.groups * p.across.dilation % (p.taps() <= Boxes::kFewTaps ? 256 : 64) != 0; }
-
   static Index size_of(const View& view, Index depth) { return depth * view.height * view.width; }
 
   // Finds each block's largest radius in this sample, and returns the sample's kernels.
@@ -250,11 +251,14 @@ class Task {
       const int radius = planes.empty() ? -1 : radii_[b];
       const Maps first = source[live.source(0, planes.begin)];
       float* own = kernels + b * k.block;
-      slide<Gradient>({down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius)),
-                       first.shifted(b * first.block), result.shifted(b * result.block), end - b,
-                       std::max<Index>(planes.size(), 1), live.dilation * source.stride(),
-                       own + live.tap[planes.begin] * kernel_plane, k.block, live.tap.step * kernel_plane, kernel_row,
-                       k.bias_of(own, 0), k.block, fetches_ ? &prefetcher_ : nullptr});
+      Slide s{down.only_taps(p.down.window(radius)), across.only_taps(p.across.window(radius))};
+      s.source = first.shifted(b * first.block), s.result = result.shifted(b * result.block);
+      s.blocks = end - b, s.overlap = k.overlap_before(end);
+      s.planes = std::max<Index>(planes.size(), 1), s.source_plane = live.dilation * source.stride();
+      s.kernels = own + live.tap[planes.begin] * kernel_plane;
+      s.kernel_block = k.block, s.kernel_plane = live.tap.step * kernel_plane, s.kernel_row = kernel_row;
+      s.bias = k.bias_of(own, 0), s.bias_block = k.block, s.prefetcher = fetches_ ? &prefetcher_ : nullptr;
+      slide<Gradient>(s);
     }
   }
 
@@ -275,14 +279,19 @@ class DepthwisePlan : public Plan {
  private:
   static void run(const Problem& p, bool backward) {
     const std::optional<Order> order = sort_groups(p);
-    const Boxes boxes(p);
+    // Small kernels would spend as long on a copy as on their sums, so they use even a partial last block in place.
+    const bool overlaps = !order && p.groups > kLanes && p.groups % kLanes && p.taps() <= Boxes::kFewTaps &&
+                          may_stay(p) &&
+                          p.all_maps([](const View& view) { return usable_in_place(view, {0, kLanes}); });
+    const Boxes boxes(p, overlaps);
     const Channels groups{0, p.groups, order ? order->filters() : nullptr};
-    for_each_chunk(p, groups, boxes.chunk(), boxes.parts(), [&](const Kernels& kernels, Index part, float* gradients) {
-      Task task(p, kernels, !backward || p.dx.data);
-      const Span own = share(boxes.count(), boxes.parts(), part);
-      for (Index i = own.begin; i < own.end; ++i)
-        backward ? task.backward(boxes[i], gradients) : task.forward(boxes[i]);
-    });
+    for_each_chunk(p, groups, overlaps, boxes.chunk(), boxes.parts(),
+                   [&](const Kernels& kernels, Index part, float* gradients) {
+                     Task task(p, kernels, !backward || p.dx.data);
+                     const Span own = share(boxes.count(), boxes.parts(), part);
+                     for (Index i = own.begin; i < own.end; ++i)
+                       backward ? task.backward(boxes[i], gradients) : task.forward(boxes[i]);
+                   });
   }
 };
 

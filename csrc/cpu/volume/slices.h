@@ -18,7 +18,7 @@ inline bool separates_samples(const Layer& l) {
 // The layer that each 2-D call runs.
 inline Layer layer_of_slices(Layer l, Index batch) {
   if (separates_samples(l)) l.per = Per::kFilter;
-  l.batch = batch, l.deep = {1, 1, 1, 1, 0, 1};
+  l.batch = batch, l.deep = {};
   return l;
 }
 

@@ -1,12 +1,12 @@
-// A 3-D layer with few channels as one 2-D convolution, whose channels are each channel under each depth tap.
+// A 3-D layer with few channels as one `direct-planar`, whose channels are each channel under each depth tap.
 //
 // The input is small beside the output, so copying it for each depth tap costs less than adding up an output for each,
 // as slices.h does. A tap's ring then depends on its channel, so the weights are masked here and nothing is skipped.
 #pragma once
 
 #include "../chunked.h"
+#include "../dense/planar/convolve.h"
 #include "../dense/planar/gradient.h"
-#include "depthwise.h"
 
 namespace sdc::stacked {
 
@@ -24,22 +24,17 @@ class Calls {
         weights_({weight_count()}),
         radii_(round_up(p.filters(), kLanes)) {}
 
-  static Layer flat_layer(Layer l) {
-    l.per = Per::kFilter, l.group_channels *= l.deep.kernel, l.deep = {1, 1, 1, 1, 0, 1};
-    return l;
-  }
-
-  void forward(const Plan& plan) {
+  void forward() {
     for (Index sample = 0; sample < p.batch; ++sample) {
       mask_weights(sample);
       for (Index i = 0; i < chunks_; ++i) {
         fill_stack(sample, slices(i));
-        plan.forward(problem_of(sample, slices(i)));
+        direct_planar::convolve(problem_of(sample, slices(i)), false);
       }
     }
   }
 
-  void backward(const Plan& plan) {
+  void backward() {
     const bool for_dx = p.dx.data, for_dw = p.dw.data;
     const Index volume = checked_size({p.deep.in, channels_, plane_});
     const Scratch stack_gradient({for_dx, slices(0).size(), image_}), dx({for_dx, volume}),
@@ -51,11 +46,15 @@ class Calls {
         Problem flat = problem_of(sample, slices(i));
         flat.dx = flat.x, flat.dx.data = for_dx ? +stack_gradient : nullptr;
         flat.dw = flat.w, flat.dw.data = for_dw ? +dw : nullptr;
-        if (for_dw) fill_stack(sample, slices(i));
-        plan.backward(flat);
-        if (for_dx) unstack(sample, i, stack_gradient, dx);
-        if (for_dw)
+        if (for_dw) {
+          fill_stack(sample, slices(i));
+          direct_planar::weight_gradient(flat);
           for_each_weight(sample, [&](Index at, Index, Index, Index, bool live) { totals[at] += live ? dw[at] : 0; });
+        }
+        if (for_dx) {
+          direct_planar::convolve(flat, true);
+          unstack(sample, i, stack_gradient, dx);
+        }
       }
     }
     if (!for_dw) return;
@@ -64,6 +63,11 @@ class Calls {
 
  private:
   static constexpr Index kHeldFloats = 256 << 10;  // Of the stack, which stays in the threads' L2 caches.
+
+  static Layer flat_layer(Layer l) {
+    l.per = Per::kFilter, l.group_channels *= l.deep.kernel, l.deep = {};
+    return l;
+  }
 
   Index weight_count() const { return checked_size({p.filters(), p.group_channels, p.taps()}); }
   Span slices(Index chunk) const { return share(p.deep.out, chunks_, chunk); }
@@ -101,7 +105,7 @@ class Calls {
 
   // The stack is [slice][channel][depth tap], and then a plane.
   void fill_stack(Index sample, Span slices) const {
-    const View x = volume::slices_of(p.x, sample);
+    const View x = p.x.slices_of(sample);
     const Phase deep = p.deep.forward(slices);
     parallel_for(p.threads, slices.size(), [&](Index task) {
       const Index i = dealt(task, slices.size(), p.threads);
@@ -135,7 +139,7 @@ class Calls {
         }
         add_up(to.data + channel * plane_, terms, area);
       }
-      if (chunk + 1 == chunks_) direct_planar::store_planes(volume::slices_of(p.dx, sample), whole_slice(slice), to);
+      if (chunk + 1 == chunks_) direct_planar::store_planes(p.dx.slices_of(sample), whole_slice(slice), to);
     });
   }
 
@@ -147,7 +151,7 @@ class Calls {
     flat.whole = p.whole || p.dtype != Dtype::kFloat16;
     flat.radii = flat.whole ? nullptr : radii_.data(), flat.scale = nullptr;
     flat.x = {stack_, Dtype::kFloat32, p.down.in, p.across.in, image_, plane_, p.across.in, 1};
-    flat.y = volume::slices_of(p.y, sample).shifted(slices.begin * p.y.slice);
+    flat.y = p.y.slices_of(sample, slices.begin);
     const Index depth = flat.group_channels, taps = flat.taps();
     flat.w = {weights_, Dtype::kFloat32, depth, taps, 0, depth * taps, taps, 1};
     return flat;
@@ -163,14 +167,8 @@ class Calls {
 // It leaves the bias gradient to the caller.
 class StackedPlan : public Plan {
  public:
-  // `flat` is a plan for `Calls::flat_layer`.
-  explicit StackedPlan(std::unique_ptr<Plan> flat) : flat_(std::move(flat)) {}
-
-  void forward(const Problem& p) const override { Calls(p).forward(*flat_); }
-  void backward(const Problem& p) const override { Calls(p).backward(*flat_); }
-
- private:
-  const std::unique_ptr<Plan> flat_;
+  void forward(const Problem& p) const override { Calls(p).forward(); }
+  void backward(const Problem& p) const override { Calls(p).backward(); }
 };
 
 }  // namespace sdc::stacked

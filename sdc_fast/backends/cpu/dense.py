@@ -28,13 +28,19 @@ _FEW_PLANES = 8
 
 def counts(problem: Problem, work: Work) -> Counts:
     """Count the work of each algorithm that can take the problem."""
-    found = {"direct": _direct(problem, work, False)}
-    if problem.per == "sample":
-        found["direct-by-sample"] = _direct(problem, work, True)
+    found = direct_counts(problem, work)
     if direct_planar.suits(problem):
         found["direct-planar"] = direct_planar.counts(problem, work)
     if _suits_winograd(problem):
         found["winograd"] = _winograd(problem, work)
+    return found
+
+
+def direct_counts(problem: Problem, work: Work) -> Counts:
+    """The same for those that take 3-D problems too."""
+    found = {"direct": _direct(problem, work, False)}
+    if problem.per == "sample":
+        found["direct-by-sample"] = _direct(problem, work, True)
     return found
 
 
@@ -58,7 +64,7 @@ def _shared(p: Problem, w: Work) -> dict[str, float]:
         "input": w.inputs * w.channel_vectors,
         "output": w.outputs * w.filter_vectors,
         "transpose": w.moves * planes,
-        "short plane": w.moves * (planes and math.prod(p.out_size) < 16),
+        "short plane": w.moves * (planes and math.prod(p.out_size[-2:]) < 16),
         "pixel": w.inputs + w.outputs,
         # Each group goes through all the pixels of channels-last maps, and two threads may write to one cache line.
         "group pixel": (w.inputs + w.outputs) * interleaved,
@@ -104,7 +110,7 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
     # The weight gradient has the channels in the lanes if that saves many products, as in `transposes_gradient`.
     saves = 1.3 * w.inputs * w.filters * w.channel_vectors < w.outputs * w.channels * w.filter_vectors
     transposes = (
-        saves and p.stride == (1, 1) and (p.taps > 1 or not p.channels_last) and (by_sample or p.per != "sample")
+        saves and max(p.stride) == 1 and (p.taps > 1 or not p.channels_last) and (by_sample or p.per != "sample")
     )
     pixels, rows, vectors = (
         (w.inputs, w.filters, w.channel_vectors) if transposes else (w.outputs, w.channels, w.filter_vectors)
@@ -131,6 +137,13 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
         "wide channel product": w.reads * filters * w.channel_vectors * (2 * w.channels > lanes),
         "filter dot": w.reads * w.filters * w.channel_vectors * filter_dots,
         "channel dot": w.reads * w.channels * w.filter_vectors * channel_dots,
+        # Each phase of a strided input gradient has its own tables, and writes pixels that lie apart.
+        "phase": p.groups * math.prod(map(min, p.stride, p.in_size)) * packings,
+        "strided input": w.inputs * w.channel_vectors * (max(p.stride) > 1),
+        "slice": p.batch
+        * p.groups
+        * (p.in_size[0] * w.channel_panels + p.out_size[0] * w.filter_panels)
+        * (p.rank == 3),
         "filter run": w.reads * w.filter_panels,
         "weight run": w.reads * ceil_div(vectors, 2) * (not joins_taps),
         "transposed gradient": w.inputs * w.channel_vectors * transposes,

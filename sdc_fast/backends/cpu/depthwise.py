@@ -14,7 +14,7 @@ PLANAR_MOST_SPAN, PLANAR_MOST_TAPS = (64, 2**14), 200
 # Maps of more bytes than this are unlikely to be in a cache.
 CACHED_BYTES = 2**23
 # The largest kernel that reads channels-last maps in place if its taps are no multiple of so many floats apart.
-_STAYING = ((13, 32), (7, 128), (5, 256), (4, 0))
+_STAYING = ((13, 128), (7, 512), (5, 1024), (4, 0))
 
 
 def counts(problem: Problem, lanes: int) -> dict[str, dict[str, float]]:

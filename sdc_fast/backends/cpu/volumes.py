@@ -1,6 +1,6 @@
 """The algorithms of csrc/cpu/volume, and the work that each does.
 
-A 2-D algorithm that runs on the slices of a volume keeps its name, and so its prices.
+`direct` takes a volume as it is. A 2-D algorithm that runs on its slices keeps its name, and so its prices.
 """
 
 import math
@@ -10,14 +10,14 @@ import torch
 
 from sdc_fast._core.problem import MAX_EXTENT, Problem
 from sdc_fast.backends.base import ceil_div
-from sdc_fast.backends.cpu import dense, depthwise
+from sdc_fast.backends.cpu import dense, depthwise, direct_planar
 from sdc_fast.backends.cpu.work import Counts, measure, reads
 
 DEPTHWISE = "depthwise-3d"
 # The size of a chunk of slices, as in csrc/cpu/volume/slices.h.
 _HELD_FLOATS, _FLOATS_PER_WEIGHT, _FEW_PIXELS = 3 * 2**19, 8, 512
-# These algorithms take the depth taps of a stem as further channels. The size of a stack is as in volume/stacked.h.
-_STACKED, _STACK_FLOATS, _LEAST_STEM_OUTPUTS = ("direct", "direct-planar"), 2**18, 2**13
+# This algorithm takes the depth taps of a stem as further channels. The size of a stack is as in volume/stacked.h.
+_STACKED, _STACK_FLOATS, _LEAST_STEM_OUTPUTS = "direct-planar", 2**18, 2**13
 _AXES = ("in_size", "out_size", "kernel_size", "stride", "padding", "dilation")
 
 
@@ -28,8 +28,9 @@ def counts(problem: Problem, lanes: int) -> Counts:
         return _flat(p, lanes)
     single = p.in_size[0] == 1 and p.padding[0] == 0  # One slice runs as a 2-D layer, with all its samples at once.
     found = _flat(_slices(p, p.batch), lanes) if single else _sliced(p, lanes)
+    found |= dense.direct_counts(p, measure(p, lanes))
     if _is_stem(p):
-        found = {name: work for name, work in found.items() if not name.startswith("direct")} | _stacked(p, lanes)
+        found[_STACKED] = _stacked(p, lanes)
     if p.dtype.itemsize < 4:
         found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
     centred = all(2 * p.padding[axis] == p.dilation[axis] * (p.kernel_size[axis] - 1) for axis in (1, 2))
@@ -39,8 +40,6 @@ def counts(problem: Problem, lanes: int) -> Counts:
         found.pop("winograd", None)
     if p.group_channels == p.group_filters == 1:
         found[DEPTHWISE] = _depthwise(p, lanes)
-        if p.kernel_size[0] > 1 and math.prod(p.in_size) > _FEW_PIXELS:
-            del found["depthwise"]  # Slice by slice it runs the same windows, and adds up their results besides.
     return found
 
 
@@ -59,12 +58,12 @@ def fold(problem: Problem) -> Problem:
 
 def algorithm(problem: Problem, variant: str) -> str:
     """Name the extension's plan for a variant of a folded problem."""
-    return f"stacked {variant}" if variant in _STACKED and _is_stem(problem) else variant
+    return "stacked" if variant == _STACKED and _is_stem(problem) else variant
 
 
 def _is_stem(p: Problem) -> bool:
     """Say whether a sample's output repays calls of its own, and dwarfs a copy of its input for each depth tap."""
-    if p.rank < 3 or p.kernel_size[0] == 1 or p.in_size[0] == 1:
+    if p.rank < 3 or p.kernel_size[0] == 1 or p.in_size[0] == 1 or not direct_planar.suits(_stack(p, 1)):
         return False
     outputs = p.out_channels * math.prod(p.out_size)
     return 2 * p.out_size[0] * _stacked_image(p) <= outputs and outputs >= _LEAST_STEM_OUTPUTS
@@ -75,11 +74,16 @@ def _stacked_image(p: Problem) -> int:
     return p.in_channels * p.kernel_size[0] * math.prod(p.in_size[1:])
 
 
-def _stacked(p: Problem, lanes: int) -> Counts:
+def _stack(p: Problem, slices: int) -> Problem:
+    """Return the problem of one 2-D call on so many stacked slices."""
+    channels = p.in_channels * p.kernel_size[0]
+    return _slices(p, slices)._replace(in_channels=channels, per="filter", dtype=torch.float32, whole=True)
+
+
+def _stacked(p: Problem, lanes: int) -> dict[str, float]:
     image = _stacked_image(p)
     chunks = ceil_div(p.out_size[0], max(_STACK_FLOATS // image, 1))
-    flat = _slices(p, ceil_div(p.out_size[0], chunks))
-    flat = flat._replace(in_channels=p.in_channels * p.kernel_size[0], per="filter", dtype=torch.float32, whole=True)
+    flat = _stack(p, ceil_div(p.out_size[0], chunks))
     images, calls, weights = p.batch * p.out_size[0], p.batch * chunks, math.prod(p.weight_shape)
     own = {
         "stack call": calls,
@@ -89,12 +93,11 @@ def _stacked(p: Problem, lanes: int) -> Counts:
         "stack mask": weights * (p.batch if p.per == "sample" else 1),
         "slice memory": measure(p, lanes).uncached_maps / lanes,
     }
-    found = _repeated(_flat(flat, lanes), images / flat.batch, own)
-    return {name: work for name, work in found.items() if name in _STACKED}
+    return _repeated(direct_planar.counts(flat, measure(flat, lanes)), images / flat.batch) | own
 
 
-def _repeated(counts: Counts, times: float, own: dict[str, float]) -> Counts:
-    return {name: {kind: count * times for kind, count in work.items()} | own for name, work in counts.items()}
+def _repeated(work: dict[str, float], times: float) -> dict[str, float]:
+    return {kind: count * times for kind, count in work.items()}
 
 
 def _flat(p: Problem, lanes: int) -> Counts:
@@ -126,7 +129,7 @@ def _sliced(p: Problem, lanes: int) -> Counts:
         "slice weight": weights * chunks * (chunks > 1) / lanes,
         "slice memory": measure(p, lanes).uncached_maps / lanes,
     }
-    return _repeated(_flat(flat, lanes), images / flat.batch, own)
+    return {name: _repeated(work, images / flat.batch) | own for name, work in _flat(flat, lanes).items()}
 
 
 def _depthwise(p: Problem, lanes: int) -> dict[str, float]:
@@ -134,9 +137,11 @@ def _depthwise(p: Problem, lanes: int) -> dict[str, float]:
     volumes, (depth, height, width) = blocks * p.batch, p.out_size
     moves, phases = volumes * (math.prod(p.in_size) + math.prod(p.out_size)), math.prod(map(min, p.stride, p.in_size))
     elements = math.prod(p.input_shape) + math.prod(p.output_shape)
+    uncached = max(elements * p.dtype.itemsize - depthwise.CACHED_BYTES, 0) / 64
     # Channels-last float32 maps are read where they lie, as `may_stay` says in volume/depthwise.h.
     crowded = p.groups * p.dilation[2] % (256 if p.taps <= 64 else 64) == 0
-    stays = p.channels_last and p.dtype.itemsize == 4 and p.groups % lanes == 0 and not crowded
+    fills = p.groups % lanes == 0 or (p.groups > lanes and p.taps <= 64)
+    stays = p.channels_last and p.dtype.itemsize == 4 and fills and not crowded
     return {
         "product": volumes * slices * rows * cols,
         "load": volumes * slices * rows * cols * (p.stride[2] > 2 or p.dilation[2] > 1),
@@ -147,9 +152,12 @@ def _depthwise(p: Problem, lanes: int) -> dict[str, float]:
         "phase": volumes * depth * phases,
         "move": moves,
         "staged": moves * (not stays),
+        "unaligned": moves * (p.channels_last and p.groups % lanes > 0),
         "transposed": moves * (not p.channels_last),
         "scatter": moves * (not p.channels_last and math.prod(p.out_size[1:]) < 4),
-        "memory": max(elements * p.dtype.itemsize - depthwise.CACHED_BYTES, 0) / 64,
+        "memory": uncached,
+        # The first slices of a box are not fetched ahead.
+        "first memory": uncached * min(p.kernel_size[0] / p.in_size[0], 1),
         "box": volumes,
         "weight": blocks * p.taps,
         "sample": volumes * p.taps * (p.per == "sample"),

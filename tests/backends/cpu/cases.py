@@ -23,9 +23,10 @@ VOLUMES = [
     VOLUME.but(stride=(2, 1, 2), size=(7, 3, 4), layout="strided", dtype=torch.float16),
     VOLUME.but(batch=1, **LAST),  # One call writes to the result itself.
     VOLUME.but(batch=3, per="sample", kernel=(2, 1, 3), padding=(3, 0, 1)),  # Chunks, and slices of nothing but bias.
+    VOLUME.but(channels=20, filters=34, size=(5, 3, 4), stride=(3, 1, 2), dilation=(2, 1, 1), dtype=torch.bfloat16),
     STEM.but(per="sample", dtype=torch.bfloat16),  # Depth taps are stacked.
     DEPTHWISE_VOLUME.but(size=(9, 2, 5)),  # Staged slices move.
-    DEPTHWISE_VOLUME.but(channels=16, filters=16, groups=16, stride=(2, 1, 2), **LAST),  # Slices stay in place.
+    DEPTHWISE_VOLUME.but(stride=(2, 1, 2), **LAST),  # Slices stay in place, and blocks overlap.
     DEPTHWISE_VOLUME.but(
         kernel=(5, 2, 3), stride=(3, 1, 2), padding=(5, 1, 1), per="sample", dtype=torch.float16, **LAST
     ),

@@ -27,6 +27,8 @@ FEW = DEPTHWISE_VOLUME.but(batch=1, channels=2, filters=2, groups=2)
         FEW.but(channels=150, filters=150, groups=150, size=(3, 9, 30), dtype=torch.bfloat16, **LAST),
         DEPTHWISE_VOLUME.but(size=10),  # Sorted channels.
         FEW.but(channels=48, filters=48, groups=48, size=(7, 40, 70), stride=(2, 1, 2), **LAST),  # Read in place.
+        FEW.but(channels=137, filters=137, groups=137, size=(5, 6, 9), **LAST),  # The last block overlaps.
+        VOLUME.but(batch=1, channels=20, filters=40, size=(30, 9, 8), stride=(2, 1, 1)),  # Regions of several slices.
         FEW.but(size=(7, 50, 130), stride=(1, 2, 1)),
         FEW.but(size=(40, 3, 3), kernel=(4, 2, 1), dilation=(3, 1, 1), stride=(2, 1, 1), padding=(11, 0, 0)),
     ],
@@ -50,7 +52,7 @@ def test_volumes_that_are_cut_into_pieces_are_right(case):
     ids=repr,
 )
 def test_stems_stack_their_depth_taps_and_are_right(case):
-    assert volumes.algorithm(harness.problem_of(case), "direct") == "stacked direct"
+    assert volumes.algorithm(harness.problem_of(case), "direct-planar") == "stacked"
     with builds.replacing(launch.extension(), thread_counter=lambda problem: lambda: 3):
         assert {"direct", "direct-planar"} <= set(harness.check_variants("cpu", case))
 

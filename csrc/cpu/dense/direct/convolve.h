@@ -1,4 +1,4 @@
-// Direct convolution for dense and grouped layers of any geometry.
+// Direct convolution for dense and grouped layers of any rank and geometry.
 //
 // A task computes a region whose source fits the L2 cache. Pixels are the rows of the product and sorted filters its
 // columns, so a panel's sum runs over its own window only. In the input gradient the filters are summed over, and each
@@ -34,7 +34,6 @@ class Pass {
  private:
   // A thread keeps this for as long as its regions are alike, as those of all groups and of all whole images are.
   struct RegionPlan {
-    Index images;
     Layout source;
     Target result;
     bool writes_in_place;
@@ -48,7 +47,7 @@ class Pass {
     const Index count = patches(p_, d_.transposed);
     const auto suits = packing_.dots ? usable_in_place : packing_.pairs ? pairs_in_place : readable_in_place;
     return suits(d_.source, d_.sources(task.group)) && !(d_.transposed && d_.drops_filters()) &&
-           (count <= 9 || 2 * kTileRows * count <= d_.result.bounds().area() ||
+           (count <= 9 || 2 * kTileRows * count <= p_.volume(d_.transposed) ||
             task.region.images.size() >= kTileRows / 2);
   }
 
@@ -59,27 +58,34 @@ class Pass {
 
   // Makes the plan fit the task. A staged result has `lanes` floats for each pixel.
   void prepare(std::optional<RegionPlan>& plan, const PanelTask& task, Index lanes) const {
-    const auto [images, rect] = task.region;
+    const Region& region = task.region;
     const bool reads = reads_in_place(task), writes = writes_in_place(task.group);
     const View& view = d_.result;
-    const Target result = writes ? Target{view.image, view.row, view.pixel, rect}
-                                 : Target{rect.area() * lanes, rect.cols.size() * lanes, lanes, rect};
-    if (plan && plan->images == images.size() && plan->result.rect == rect && plan->result.pixel == result.pixel &&
-        plan->source.copied() != reads && plan->writes_in_place == writes) {
+    const Target result = writes ? Target{view.image, view.slice, view.row, view.pixel, region}
+                                 : Target{region.volume() * lanes, region.rect.area() * lanes,
+                                          region.rect.cols.size() * lanes, lanes, region};
+    const auto alike = [&](const Region& other) {
+      return other.images.size() == region.images.size() && other.slices == region.slices && other.rect == region.rect;
+    };
+    if (plan && alike(plan->result.region) && plan->result.pixel == result.pixel && plan->source.copied() != reads &&
+        plan->writes_in_place == writes) {
       return;
     }
-    const Phases phases(p_.down, p_.across, rect, d_.transposed);
-    const auto stretches = [](const std::vector<Phase>& axis, Index size, Span limit) {
-      return Stretches(axis.data(), axis.size(), {0, size}, limit);
+    const std::vector<Phase> slices = p_.deep.phases(region.slices, d_.transposed),
+                             rows = p_.down.phases(region.rect.rows, d_.transposed),
+                             cols = p_.across.phases(region.rect.cols, d_.transposed);
+    const auto stretches = [](const std::vector<Phase>& axis, Index size) {
+      return Stretches(axis.data(), axis.size(), size, true);
     };
+    const Index depth = p_.deep.source_size(d_.transposed);
     Layout source = reads ? Layout(d_.source, packing_.pairs)
-                          : Layout(stretches(phases.rows, d_.source.height, phases.sources.rows),
-                                   stretches(phases.cols, d_.source.width, phases.sources.cols), packing_.copy_lanes(),
-                                   packing_.pairs);
-    plan = {images.size(), std::move(source), result, writes, {}};
-    for (const Phase& down : phases.rows) {
-      for (const Phase& across : phases.cols) {
-        plan->phases.emplace_back(d_, packing_, down, across, images.size(), plan->source, result);
+                          : Layout(stretches(slices, depth), stretches(rows, d_.source.height),
+                                   stretches(cols, d_.source.width), depth, packing_.copy_lanes(), packing_.pairs);
+    plan = {std::move(source), result, writes, {}};
+    for (const Phase& deep : slices) {
+      for (const Phase& down : rows) {
+        for (const Phase& across : cols)
+          plan->phases.emplace_back(d_, packing_, Sweep{deep, down, across}, plan->source, result);
       }
     }
   }
@@ -105,7 +111,8 @@ class Pass {
   void run(const PanelTask& task, const Panels& weights, std::optional<RegionPlan>& plan) const {
     const Problem& p = p_;
     const Index group = task.group;
-    const Span images = task.region.images;
+    const Span images = task.region.images, slices = task.region.slices;
+    const Rect rect = task.region.rect;
     const Channels sources = d_.sources(group).part({0, d_.live_depth(group, 0)});
     const Index last = d_.result.accumulate ? d_.live_width(group) : d_.width;
     const Span panels = task.panels & Span{0, ceil_div(last, kPanel)};
@@ -122,14 +129,11 @@ class Pass {
     const Scratch bias({held, kPanel}), own({!weights, panel_floats_});
     const float* source = plan->source.load(d_.source, images, sources, copy);
     if (d_.transposed && d_.drops_filters()) copy_for_rounds(task, plan->source, sources.count, copy);
-    const auto staged_maps = [&](Index i) {
-      return Maps::by_pixel(staged + i * target.image, target.rect, target.pixel);
-    };
     for (Index first = panels.begin; first < panels.end; first += held) {
       const Index end = std::min(first + held, panels.end);
       const Channels results = d_.results(group).part({first * kPanel, std::min(end * kPanel, last)});
       const Index corner = images.begin * target.image + results.first * d_.result.channel +
-                           target.rect.rows.begin * target.row + target.rect.cols.begin * target.pixel;
+                           slices.begin * target.slice + rect.rows.begin * target.row + rect.cols.begin * target.pixel;
       float* result = in_place ? static_cast<float*>(d_.result.data) + corner : +staged;
       d_.load_bias(results, bias);
       for (Index panel = first; panel < end; ++panel) {
@@ -142,13 +146,17 @@ class Pass {
                                      round == rounds(p) - 1 ? bias + column : nullptr};
           for (PhasePlan& phase : plan->phases) phase.multiply(d_, group, panel, rings_of_round(p, round), product);
           for (Index i = 0; !d_.transposed && p.per == Per::kSample && i < images.size(); ++i) {
-            d_.drop_filters(group, images.begin + i, round, d_.panel_columns(panel) & Span{0, last},
-                            staged_maps(i).shifted(column), bias + column);
+            const Maps maps = Maps::by_pixel(staged + i * target.image + column, task.region.stacked(), target.pixel);
+            d_.drop_filters(group, images.begin + i, round, d_.panel_columns(panel) & Span{0, last}, maps,
+                            bias + column);
           }
         }
       }
-      for (Index i = 0; !in_place && i < images.size(); ++i)
-        store_maps(d_.result, images.begin + i, results, staged_maps(i));
+      for (Index image = images.begin; !in_place && image < images.end; ++image) {
+        for (Index z = slices.begin; z < slices.end; ++z, result += target.slice) {
+          store_maps(d_.result.slices_of(image, z), 0, results, Maps::by_pixel(result, rect, target.pixel));
+        }
+      }
     }
   }
 

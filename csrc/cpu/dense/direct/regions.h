@@ -16,21 +16,27 @@ inline Dense plan(const Problem& p, bool transposed, Index parts) {
   return Dense(p, transposed, false, parts, [&](int radius) { return static_cast<double>(p.live_taps(radius)); });
 }
 
+// How many positions a region of this length copies for each that it computes, if the stride is 1.
+inline double copied(const Axis& axis, double length) {
+  return std::min<double>(axis.kernel, 1 + axis.halo() / length);
+}
+
 // Cuts the results into regions that copy little more than they compute. `most` bounds their pixels; so does `budget`,
 // less what the halo adds, but not below `least`.
-inline Grid cut_regions(const Problem& p, Index batch, const View& result, double budget, Index least, Index most) {
-  const auto copied = [](const Axis& axis, double length) {
-    return std::min<double>(axis.kernel, 1 + axis.halo() / length);
+inline Grid cut_regions(const Problem& p, Index batch, bool transposed, double budget, Index least, Index most) {
+  const auto grid = [&](Index limit, Index least_rows) {
+    return Grid(batch, p.down.result_size(transposed), p.across.result_size(transposed), limit, least_rows,
+                p.deep.result_size(transposed));
   };
   const Index limit = std::clamp<double>(budget, least, std::max(least, most));
   const auto overhead = [&](Index least_rows) {
-    const Rect rect = Grid(batch, result.height, result.width, limit, least_rows)[0].rect;
+    const Rect rect = grid(limit, least_rows)[0].rect;
     return copied(p.down, rect.rows.size()) * copied(p.across, rect.cols.size());
   };
   const bool dilated = p.down.dilation * p.across.dilation > 1;
   const Index least_rows = dilated && overhead(1) < overhead(2 * p.down.halo()) ? 1 : 2 * p.down.halo();
   const Index pixels = dilated ? std::clamp<double>(2 * budget / overhead(least_rows), least, limit) : limit;
-  return Grid(batch, result.height, result.width, pixels, least_rows);
+  return grid(pixels, least_rows);
 }
 
 // The rings go in this many rounds: one for each if the radii differ between samples.
@@ -44,9 +50,9 @@ inline Index patches(const Problem& p, bool transposed) {
   const auto along = [&](const Axis& axis) {
     const Index padding = transposed ? std::max<Index>(axis.halo() - axis.padding, 0) : axis.padding;
     const Index each_end = ceil_div(padding, std::max(axis.stride, axis.dilation));
-    return std::min(2 * std::min(each_end, axis.kernel) + 1, transposed ? axis.in : axis.out);
+    return std::min(2 * std::min(each_end, axis.kernel) + 1, axis.result_size(transposed));
   };
-  return along(p.down) * along(p.across);
+  return along(p.deep) * along(p.down) * along(p.across);
 }
 
 // The input gradient keeps a copy of the source for each round.
@@ -54,8 +60,12 @@ inline Index copies(const Problem& p, bool transposed) { return transposed ? rou
 
 // Divides a forward pass or an input gradient, a copy of whose source has `pixel` floats for each pixel.
 inline Division plan_tasks(const Problem& p, bool transposed, Index pixel) {
-  const double strides = std::min(p.down.stride, p.down.in) * std::min(p.across.stride, p.across.in);
-  const double density = transposed ? 1 / strides : strides;  // Source pixels for each result pixel.
+  const auto step = [](const Axis& axis) { return std::min(axis.stride, axis.in); };
+  const double strides = step(p.deep) * step(p.down) * step(p.across);
+  // Source pixels for each result pixel. A region has few slices, so their halo counts.
+  const double slice = double(pixel) * p.down.source_size(transposed) * p.across.source_size(transposed);
+  const double halo = copied(p.deep, std::max(kSourceFloats / slice - p.deep.halo(), 1.0) * p.deep.stride);
+  const double density = (transposed ? 1 / strides : strides) * halo;
   const double weights = double(p.group_channels) * p.group_filters * p.taps();
   const double for_weights =
       std::min(weights / kWeightsPerPixel, kCopyFloats / (pixel * std::max(density, 1.0) * copies(p, transposed)));
@@ -65,9 +75,8 @@ inline Division plan_tasks(const Problem& p, bool transposed, Index pixel) {
   const Index width = transposed ? p.group_channels : p.group_filters;
   const Index lanes = std::max<Index>(p.channels_last ? p.groups * width : std::min<Index>(width, kPanel), kLanes);
   const Index most = std::max(kResultFloats / lanes, kManyPixels);
-  const Grid grid =
-      cut_regions(p, p.batch, transposed ? p.dx : p.y, kSourceFloats / (pixel * density * copies(p, transposed)),
-                  least * (transposed ? std::min(strides, 4.0) : 1), most);
+  const Grid grid = cut_regions(p, p.batch, transposed, kSourceFloats / (pixel * density * copies(p, transposed)),
+                                least * (transposed ? std::min(strides, 4.0) : 1), most);
   return Division(p, transposed, grid, grid.count() > p.threads ? 0 : p.taps());
 }
 

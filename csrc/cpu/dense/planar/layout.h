@@ -27,12 +27,12 @@ class Bands {
 
   // Taps share a band as long as its halo stays within `most_halo`.
   Bands(const Axis& axis, bool transposed, Index most_halo) {
-    const std::vector<Phase> all = transposed ? axis.backward({0, axis.in}) : std::vector{axis.forward({0, axis.out})};
+    const std::vector<Phase> all = axis.phases({0, axis.result_size(transposed)}, transposed);
     phases = all.size(), step = all[0].stride;
     std::vector<std::pair<Index, Tap>> found;
     for (Index i = 0; i < phases; ++i) {
       for (Index j = 0; j < all[i].taps; ++j) {
-        if (all[i].results_within(j, {0, transposed ? axis.out : axis.in}).empty()) continue;
+        if (all[i].results_within(j, {0, axis.source_size(transposed)}).empty()) continue;
         found.push_back({all[i].source(0, j), {i, all[i].tap[j], 0, 0}});
       }
     }

@@ -84,8 +84,8 @@ class GradientPass : Pass {
   void add_to_sums(const Source& dy, const GradientBlock& block, const Sums& into, Expect expect) const {
     if (dy.lanes.empty()) return;
     const Index group = dy.group, stride = block.tap_stride(), taps = d_.p.taps();
-    const auto [images, tiles] = dy.tiles.region;
-    const Rect rect = tiling_.results(tiles);
+    const Span images = dy.tiles.region.images;
+    const Rect rect = tiling_.results(dy.tiles.region.rect);
     const Index x_stride = spread(dy.tiles.size() * kPanel);
     const Scratch staged({rect.area(), kPanel}), x({points_, x_stride});
     std::vector<Peaks> peaks;

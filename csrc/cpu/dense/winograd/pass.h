@@ -269,8 +269,8 @@ class Pass {
   template <class Expect>
   void write_results(const Source& source, Span panels, const Panels& weights, Expect expect) const {
     const Index group = source.group;
-    const auto [images, tiles] = source.tiles.region;
-    const Rect rect = tiling_.results(tiles);
+    const Span images = source.tiles.region.images;
+    const Rect rect = tiling_.results(source.tiles.region.rect);
     const Channels channels = d_.results(group).part({panels.begin * kPanel, panels.end * kPanel});
     const bool drops = !d_.transposed && d_.p.per == Per::kSample;
     const bool as_it_lies = usable_in_place(d_.result, channels);

@@ -21,7 +21,7 @@ class Block {
         k(kernels),
         backward_(backward),
         result_(backward ? p.dx : p.y),
-        channels_(k.members(1)),
+        channels_(k.in_maps(1)),
         gradients_(gradients),
         plane_(t),
         rows_(t, std::max(t.most_rows(), t.down.taps().span.size())),
@@ -307,7 +307,7 @@ class FftPlan : public Plan {
     // Each part of a block's tiles transforms the kernels anew, so there are no more than the threads need.
     Index parts = 1;
     while (parts < tiles && !deals_evenly(blocks * parts, p.threads)) ++parts;
-    for_each_chunk(p, {0, p.groups}, kLanes, parts, [&](const Kernels& kernels, Index part, float* gradients) {
+    for_each_chunk(p, {0, p.groups}, false, kLanes, parts, [&](const Kernels& kernels, Index part, float* gradients) {
       Block(p, tiling, kernels, backward, gradients).run(share(tiles, parts, part));
     });
   }
