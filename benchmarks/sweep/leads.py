@@ -20,8 +20,8 @@ CLOSE = 2.0
 PENALTY, DEPTH_WEIGHT, RAMP = 18.0, 16.0, (0.5, 1.7)
 # What a gain counts on a usual layer, and on an odd one. Few people run those, and their estimates err most.
 USUAL_GAIN, ODD_GAIN = 4.0, 0.4
-# `masked` is level with the baseline, but for about this much Python in a step that draws.
-MASKED_HOST_SECONDS = 20e-6
+# `masked` is level with the baseline, but for about this much Python, on cold caches, in a step that draws.
+MASKED_HOST_SECONDS = 32e-6
 # A trait of few close shapes keeps its lead near 1, and the overheads keep near their start.
 PULL = 150.0
 

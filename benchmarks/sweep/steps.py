@@ -12,8 +12,9 @@ from benchmarks.run.timing import Step, holds_floor, in_turns
 from benchmarks.sweep.shapes import MAX_ELEMENTS, Shape
 
 SECONDS = 0.03
-# A shape within this share of the floor is timed again, for longer.
-DOUBTFUL, RETIME_SECONDS = 0.92, 0.5
+# A shape within this share of the floor is timed again, for longer, and on several copies of its tensors: where they
+# lie in memory moves a time by up to a tenth, even between two layers that run the same code.
+DOUBTFUL, RETIME_SECONDS, COPIES = 0.92, 0.1, 5
 # Only a gross difference is looked for: the baseline rounds each mask, and each partial sum, to its dtype.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.2, "float16": 0.05}
 
@@ -59,6 +60,16 @@ def _medians(steps: dict[str, Step], backend: str, seconds: float, min_rounds: i
     return {backend: times.pop(backend), "baseline": min(times.values())}
 
 
+def _time(shape: Shape, backend: str, steps: dict[str, Step], min_rounds: int) -> dict[str, float]:
+    """Of a doubtful shape's copies, the one with the median ratio counts."""
+    times = _medians(steps, backend, SECONDS, min_rounds)
+    if holds_floor(times[backend], DOUBTFUL * times["baseline"]):
+        return times
+    copies = [_steps(shape, backend) for _ in range(COPIES)]
+    trials = [_medians(copy, backend, RETIME_SECONDS, 4) for copy in copies]
+    return sorted(trials, key=lambda trial: trial[backend] / trial["baseline"])[COPIES // 2]
+
+
 def time_step(shape: Shape) -> dict[str, float]:
     """Return the seconds of a training step, or of a forward pass, for "auto" and for the fastest "baseline"."""
 
@@ -72,13 +83,10 @@ def time_step(shape: Shape) -> dict[str, float]:
         for found, wanted in zip(ours[: 2 if shape.dtype == "float32" else 1], baseline, strict=False):
             error = TOLERANCES[shape.dtype] * wanted.abs().max().item()
             torch.testing.assert_close(found, wanted, rtol=0, atol=error, msg=lambda text: f"{shape}: {text}")
-        times = _medians(steps, "auto", SECONDS, 2)
-        if not holds_floor(times["auto"], DOUBTFUL * times["baseline"]):
-            times = _medians(steps, "auto", RETIME_SECONDS, 7)
-    return times
+        return _time(shape, "auto", steps, 2)
 
 
 def time_choices(shape: Shape) -> dict[str, float]:
     """The same for "cpu" and the "baseline"."""
     with torch.set_grad_enabled(shape.training):
-        return _medians(_steps(shape, "cpu"), "cpu", SECONDS, 5)
+        return _time(shape, "cpu", _steps(shape, "cpu"), 5)

@@ -47,6 +47,12 @@ def test_retiming_takes_only_shapes_that_are_missing_or_below_the_floor(tmp_path
     assert clock.call_count == 1
 
 
+def test_a_doubtful_shape_gets_the_median_of_its_copies(small_shapes):
+    trials = [{"cpu": ours, "baseline": 1.0} for ours in (9.0, 0.5, 3.0, 1.2, 0.9, 2.0)]
+    with mock.patch.object(steps, "_medians", side_effect=trials):
+        assert steps.time_choices(next(shapes.shapes(0, 1))) == {"cpu": 1.2, "baseline": 1.0}
+
+
 def test_the_shapes_reach_every_kind_of_layer_and_call():
     drawn = list(shapes.shapes(0, 500))
     assert {shape.per for shape in drawn} == {"filter", "sample", "connection"}

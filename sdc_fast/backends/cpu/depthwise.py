@@ -90,12 +90,13 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     floats = max(math.prod(p.input_shape), math.prod(p.output_shape)) // p.batch
     at_once = 1 if p.per == "sample" else max((2**15 if all_stay else 2**12) // floats, 1)
     starts = chunks * ceil_div(p.batch, at_once)
+    phases = math.prod(map(min, p.stride, p.in_size))
     windows = {
         "product": kernels * p.batch * rows * cols,
         "load": kernels * p.batch * rows * cols * (not shares_sources),
         "row": kernels * p.batch * rows * strips,
         "strip": kernels * p.batch * height * strips * math.prod(p.stride),
-        "block phase": kernels * p.batch * math.prod(map(min, p.stride, p.in_size)),
+        "block phase": kernels * p.batch * phases,
     }
     return {
         **_moves(p, lanes, all_stay),
@@ -104,7 +105,9 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
             zip(("band", "column", "walked"), _walk(p, lanes, kernels * p.batch) if walks else (0, 0, 0), strict=True)
         ),
         "slide": starts * p.group_filters,
-        "phase": starts * p.group_channels * math.prod(map(min, p.stride, p.in_size)),
+        "phase": starts * p.group_channels * phases,
+        # With so many phases along a row, a thread no longer remembers their strips: strips.h.
+        "forgotten phase": starts * p.group_channels * phases * (min(p.stride[1], p.in_size[1]) > 8),
         "block": kernels * p.batch,
         "image": kernels * p.batch * (not p.channels_last),
         "kernel": kernels,
