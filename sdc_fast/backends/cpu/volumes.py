@@ -40,6 +40,8 @@ def counts(problem: Problem, lanes: int) -> Counts:
         found.pop("winograd", None)
     if p.group_channels == p.group_filters == 1:
         found[DEPTHWISE] = _depthwise(p, lanes)
+        if min(p.kernel_size[0], p.in_size[0]) > 1:
+            del found["depthwise"]  # Slice by slice it runs the same windows, and adds up their results besides.
     return found
 
 
