@@ -14,14 +14,29 @@ from sdc_fast.backends.cpu import direct_planar
 from sdc_fast.backends.cpu.work import CACHED_WEIGHTS, Counts, Work
 
 # For each kernel, the results and the points of a Winograd tile along each axis, as in winograd/tiles.h.
-_LINES = {1: (1, 1), 2: (5, 6), 3: (6, 8), 4: (3, 6), 5: (4, 8), 7: (3, 11), 9: (4, 15), 11: (3, 15)}
+_ONE = (1, 1)
 _TILES: dict[Sizes, tuple[tuple[int, int], ...]] = {
+    (2, 2): ((5, 6), (5, 6)),
     (3, 3): ((4, 6), (4, 6)),
-    **{(size, size): (_LINES[size], _LINES[size]) for size in (2, 4, 5, 7)},
-    **{(1, size): (_LINES[1], _LINES[size]) for size in (3, 4, 5, 7, 9, 11)},
-    **{(size, 1): (_LINES[size], _LINES[1]) for size in (3, 5, 7)},
+    (4, 4): ((3, 6), (5, 8)),
+    (5, 5): ((4, 8), (4, 8)),
+    (7, 7): ((4, 10), (3, 11)),
+    (1, 3): (_ONE, (6, 8)),
+    (1, 4): (_ONE, (5, 8)),
+    (1, 5): (_ONE, (6, 10)),
+    (1, 7): (_ONE, (4, 10)),
+    (1, 9): (_ONE, (6, 19)),
+    (1, 11): (_ONE, (5, 19)),
+    (3, 1): ((6, 8), _ONE),
+    (5, 1): ((4, 8), _ONE),
+    (7, 1): ((4, 10), _ONE),
 }
-_WEIGHT_GRADIENT_TILES = {**_TILES, (5, 5): ((4, 8), (2, 6))}
+_WEIGHT_GRADIENT_TILES = _TILES | {
+    (5, 5): ((4, 8), (2, 6)),
+    (7, 7): ((3, 11), (3, 11)),
+    (1, 7): (_ONE, (5, 15)),
+    (7, 1): ((5, 15), _ONE),
+}
 # `direct` reads so many float32 planes where they lie.
 _FEW_PLANES = 8
 

@@ -58,7 +58,7 @@ CASES = [
     DENSE.but(kernel=2, per="sample", size=(6, 52), dtype=torch.float16),
     DENSE.but(kernel=4, padding=(1, 2), per="sample", size=5),
     DENSE.but(kernel=(1, 11), padding=(0, 5), size=(2, 20), **LAST),
-    DENSE.but(kernel=(5, 1), padding=(2, 1), **LAST),
+    DENSE.but(kernel=(7, 1), padding=(3, 1), **LAST),
     DENSE.but(dilation=(2, 5), padding=(4, 5)),  # Sheets of several sizes.
     DENSE.but(channels=4, filters=5, size=(3, 900), dilation=(2, 400), padding=(2, 399)),  # Taps in separate stretches.
     DENSE.but(batch=20, channels=16, filters=16, size=(15, 16), per="sample"),  # Both gradients in one task.

@@ -17,8 +17,9 @@ from tests.harness import Case
         (3, 3),
         (5, 5),
         (7, 7),
+        (1, 7),
         (1, 11),
-        *(pytest.param(size, marks=pytest.mark.exhaustive) for size in ((2, 2), (4, 4), (1, 9))),
+        *(pytest.param(size, marks=pytest.mark.exhaustive) for size in ((2, 2), (4, 4), (1, 5), (1, 9), (7, 1))),
     ],
     ids=str,
 )

@@ -79,7 +79,7 @@ class EmptyWindows {
   // One for each pixel of a row, in a strip of whole tiles that leaves room for the kernel.
   using Bits = std::uint64_t;
   static constexpr Index kStrip = 48;
-  static constexpr int kMostRows = 9;  // Of a tile's source.
+  static constexpr int kMostRows = 10;  // Of a tile's source.
 
   struct Pixel {
     int row, col, ring;  // An empty window has one more than the outer ring.

@@ -24,7 +24,8 @@ constexpr Index kLeastTiles = 48;          // Fewer would not repay fetching eac
 constexpr Index kSharedFloats = 3 << 20;   // Larger transformed weights would come from memory each time,
 constexpr Index kPrivateFloats = 5 << 18;  // so they are made afresh for regions that a busy L3 cache still holds,
 constexpr Index kPrivateTiles = 64;        // but of at least the tiles that repay them.
-constexpr Index kShortRun = 48;            // Of a sum whose rounding the transform amplifies much.
+constexpr Index kShortRun = 48;            // Of a sum whose rounding the transform amplifies
+constexpr double kLargeGain = 20;          // by more than this.
 
 // The forward pass, or the input gradient if `transposed`.
 class Pass {
@@ -38,8 +39,7 @@ class Pass {
         d_(p, transposed, transposed, division_.parts, [&](int radius) { return products(radius); }),
         centres_(p),
         live_(d_),
-        // Eight points along each axis amplify the rounding of a sum most, so those sums are added in shorter runs.
-        run_(points_ == 8 * 8 ? ceil_div(d_.depth, ceil_div(d_.depth, kShortRun)) : kDepth) {}
+        run_(transforms.gain > kLargeGain ? ceil_div(d_.depth, ceil_div(d_.depth, kShortRun)) : kDepth) {}
 
   // Writes the output or the input gradient.
   void convolve() const {
@@ -136,9 +136,9 @@ class Pass {
     const Grid small = tiling_.grid(p.batch, std::max(kLeastTiles, kSourceFloats / tile_floats));
     if (small.count() > 3 * p.threads && weights_fit(p)) return Division(p, transposed, small, 0);
     // Beyond twice as many tiles little is gained, so such regions take only half the room.
-    const Index room = has_large_tiles() ? 0 : kPrivateFloats / tile_floats;
-    const Index tiles = std::clamp(2 * kPrivateTiles, room / 2, room);
-    return Division(p, transposed, tiling_.grid(p.batch, std::max(kPrivateTiles, tiles)), 1);
+    const Index room = kPrivateFloats / tile_floats;
+    const Index tiles = std::max(kPrivateTiles, std::clamp(2 * kPrivateTiles, room / 2, room));
+    return Division(p, transposed, tiling_.grid(p.batch, has_large_tiles() ? kPrivateTiles : tiles), 1);
   }
 
   struct PackPanel {

@@ -128,10 +128,11 @@ constexpr Index kMostLanes = 256;
 // The transforms for one shape of tile. Maps count as zero outside their rectangle, and are written only inside it.
 class Transforms {
  public:
-  Transforms(TileShape down, TileShape across) : down(down), across(across) {}
+  Transforms(TileShape down, TileShape across, double gain) : down(down), across(across), gain(gain) {}
   virtual ~Transforms() = default;
 
   const TileShape down, across;
+  const double gain;  // How much they amplify rounding errors.
 
   // Each of these takes `blocks` adjacent blocks of channels of one image's tiles: for `gather`, a panel at most.
   virtual void interpolate(const TileRows&, Index image, Index blocks, const Maps& from, Transformed to) const = 0;
@@ -197,7 +198,7 @@ class Pixels {
 template <class Down, class Across>
 class TransformsOf : public Transforms {
  public:
-  TransformsOf() : Transforms({MH, NH}, {MW, NW}) {}
+  TransformsOf() : Transforms({MH, NH}, {MW, NW}, Down::kGain * Across::kGain) {}
 
   void interpolate(const TileRows& tiles, Index image, Index blocks, const Maps& from, Transformed to) const override {
     const Index top = tiles.tiling.down.padding, left = tiles.tiling.across.padding;
@@ -286,27 +287,30 @@ const Transforms* transforms_of() {
   return &transforms;
 }
 
-// Null if there are none for this kernel. sdc_fast/backends/cpu/dense.py has the same table. With 8 x 8 points the
-// error of a weight gradient would reach the tolerance on inputs with a large mean, so that pass takes 8 x 6.
+// Null if there are none for this kernel. sdc_fast/backends/cpu/dense.py has the same table. On inputs with a large
+// mean the weight gradient rounds twice as badly as the other passes, so it avoids the tiles that amplify most.
 inline const Transforms* transforms_for(Index height, Index width, bool weight_gradient) {
   using None = Line<1, 1>;
   using Seven = TwoLines<3, 4>;
   const auto is = [&](Index h, Index w) { return height == h && width == w; };
   if (is(2, 2)) return transforms_of<Line<5, 2>, Line<5, 2>>();
   if (is(3, 3)) return transforms_of<Line<4, 3>, Line<4, 3>>();
-  if (is(4, 4)) return transforms_of<Line<3, 4>, Line<3, 4>>();
+  if (is(4, 4)) return transforms_of<Line<3, 4>, Line<5, 4>>();
   if (is(5, 5) && weight_gradient) return transforms_of<Line<4, 5>, Line<2, 5>>();
   if (is(5, 5)) return transforms_of<Line<4, 5>, Line<4, 5>>();
-  if (is(7, 7)) return transforms_of<Seven, Seven>();
+  if (is(7, 7) && weight_gradient) return transforms_of<Seven, Seven>();
+  if (is(7, 7)) return transforms_of<Line<4, 7>, Seven>();
   if (is(1, 3)) return transforms_of<None, Line<6, 3>>();
-  if (is(1, 4)) return transforms_of<None, Line<3, 4>>();
-  if (is(1, 5)) return transforms_of<None, Line<4, 5>>();
-  if (is(1, 7)) return transforms_of<None, Seven>();
-  if (is(1, 9)) return transforms_of<None, TwoLines<4, 5>>();
-  if (is(1, 11)) return transforms_of<None, TwoLines<3, 6>>();
+  if (is(1, 4)) return transforms_of<None, Line<5, 4>>();
+  if (is(1, 5)) return transforms_of<None, Line<6, 5>>();
+  if (is(1, 7) && weight_gradient) return transforms_of<None, TwoLines<5, 4>>();
+  if (is(1, 7)) return transforms_of<None, Line<4, 7>>();
+  if (is(1, 9)) return transforms_of<None, TwoLines<6, 5>>();
+  if (is(1, 11)) return transforms_of<None, TwoLines<5, 6>>();
   if (is(3, 1)) return transforms_of<Line<6, 3>, None>();
   if (is(5, 1)) return transforms_of<Line<4, 5>, None>();
-  if (is(7, 1)) return transforms_of<Seven, None>();
+  if (is(7, 1) && weight_gradient) return transforms_of<TwoLines<5, 4>, None>();
+  if (is(7, 1)) return transforms_of<Line<4, 7>, None>();
   return nullptr;
 }
 

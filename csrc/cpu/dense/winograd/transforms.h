@@ -16,12 +16,13 @@ template <int N>
 struct Points {
   static constexpr int kPairs = N / 2 - 1;
 
-  // Of all sixteenths, which are exact in float32, these amplify rounding errors least, or within 2% of that. In two
-  // dimensions three pairs amplify them five times as much as two do, and a fourth pair would break the tolerance.
-  static_assert(kPairs == 2 || kPairs == 3);
+  // Of all sixteenths, which are exact in float32, these points amplify rounding errors least, or within 2% of that.
+  // The gains of two axes multiply, and the tolerance allows about 30.
+  static_assert(kPairs >= 2 && kPairs <= 4);
+  static constexpr double kGain = kPairs == 2 ? 2.5 : kPairs == 3 ? 5.5 : 12.5;
   static constexpr double point(int pair) {
-    if (kPairs == 2) return pair == 0 ? 11.0 / 16 : 23.0 / 16;
-    return pair == 0 ? 1.0 : pair == 1 ? 0.5 : 2.0;
+    constexpr int kSixteenths[][4] = {{11, 23}, {16, 8, 32}, {13, 20, 7, 35}};
+    return kSixteenths[kPairs - 2][pair] / 16.0;
   }
 
   struct Tables {
@@ -111,6 +112,7 @@ struct Points {
 template <int M, int K>
 struct Line {
   static constexpr int kResults = M, kPoints = M + K - 1;
+  static constexpr double kGain = Points<kPoints>::kGain;
   using Interpolate = typename Points<kPoints>::Interpolate;
   using EvaluateResults = typename Points<kPoints>::template Evaluate<M, false>;
   using EvaluateKernel = typename Points<kPoints>::template Evaluate<K, true>;
@@ -122,6 +124,7 @@ struct Line {
 template <>
 struct Line<1, 1> {
   static constexpr int kResults = 1, kPoints = 1;
+  static constexpr double kGain = 1;
   struct Interpolate {
     static constexpr int kIn = 1, kOut = 1;
     static SDC_INLINE void apply(const Vec* in, Vec* out) { out[0] = in[0]; }
@@ -139,6 +142,7 @@ struct TwoLines {
   using Half = Line<M, T>;
   static constexpr int kTaps = 2 * T - 1, kShared = Half::kPoints - 1;
   static constexpr int kResults = M, kPoints = 2 * kShared + 1;
+  static constexpr double kGain = Half::kGain;
 
   // From the two halves' inputs to the points.
   template <class Transform>
