@@ -149,6 +149,14 @@ struct Axis {
     return {outputs.size(), kernel, {outputs.begin, 1}, {0, 1}, outputs.begin * stride - padding, stride, dilation};
   }
 
+  // The pairs of an output and a live tap that do not fall on padding.
+  Index reads(Index radius) const {
+    const Phase phase = forward({0, out}).only_taps(window(radius));
+    Index count = 0;
+    for (Index j = 0; j < phase.taps; ++j) count += phase.results_within(j, {0, in}).size();
+    return count;
+  }
+
   // What computes these positions of the input gradient from the output gradient.
   std::vector<Phase> backward(Span inputs) const {
     const Index common = std::gcd(stride, dilation), period = stride / common;

@@ -31,6 +31,12 @@ struct Layer {
   Index live_taps(Index radius) const {
     return deep.window(radius).size() * down.window(radius).size() * across.window(radius).size();
   }
+  // The products of one connection on one sample, for each radius from -1 on.
+  std::vector<double> live_products() const {
+    std::vector<double> counts(outer_ring() + 2);
+    for (Index r = 0; r <= outer_ring(); ++r) counts[r + 1] = double(deep.reads(r)) * down.reads(r) * across.reads(r);
+    return counts;
+  }
   Index radius_count() const {
     return filters() * (per == Per::kFilter ? 1 : per == Per::kSample ? batch : group_channels);
   }
@@ -134,6 +140,9 @@ inline void sort_by_radius(const int* radii, Span span, Index outer_ring, int* o
 // Filters (or groups) in the slots where a kernel takes them: widest first if that pays, else as they come.
 class Order {
  public:
+  // Taking one image's channel out of order costs so many multiplications, however few pixels it has.
+  static constexpr double kPlanePrice = 50 * kLanes;
+
   // Slots run at their largest radius in tiles: of `tile` if sorted, and of `unsorted_tile` if not. `work(radius)`
   // is what one slot then costs, and `price` is what taking it out of order adds. Each `part` of so many slots is
   // sorted by itself.

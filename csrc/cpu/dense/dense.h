@@ -22,8 +22,9 @@ class Dense {
         depth(transposed ? p.group_filters : p.group_channels),
         width(transposed ? p.group_channels : p.group_filters),
         taps(p) {
-    // Sorting channels-last maps takes a copy and shuffles, in which time this many multiplications are done.
-    const double price = p.y.interleaved() ? (picks ? 6.0 : 2.0) * kLanes / p.group_channels : 0;
+    // In multiplications for each result. Sorting channels-last maps takes a copy and shuffles.
+    const double copy = !p.y.interleaved() ? 0 : (picks ? 6.0 : 2.0) * kLanes;
+    const double price = (copy + Order::kPlanePrice / p.y.bounds().area()) / p.group_channels;
     const Index part = transposed ? depth : ceil_div(panels(), parts) * kPanel;
     orders_.reserve(p.groups);
     for (Index group = 0; group < p.groups; ++group) {

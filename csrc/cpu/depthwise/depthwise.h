@@ -15,15 +15,21 @@ namespace sdc {
 // Null if the groups are best taken as they come.
 inline std::optional<Order> sort_groups(const Problem& p) {
   constexpr double kSortedWork = 16384;  // Sorting a group takes as long as skipping saves on this many products.
-  // In multiplications for each pixel: scalar copies of channels-last maps, or just less orderly reads.
-  const double price = p.x.interleaved() || p.y.interleaved() ? 300 : 2;
-  const double products = double(p.batch) * p.deep.out * p.down.out * p.across.out * p.taps();
-  if (!p.radii || p.taps() <= price || products < kSortedWork) return {};
+  // Smaller planes share their first and last cache lines with their neighbours, so they stay near those.
+  constexpr Index kLargePlane = 1024, kNeighbours = 64;
+  // In multiplications: scalar copies of channels-last maps, or just less orderly reads.
+  const double pixels = p.volume(false);
+  const double price =
+      p.x.interleaved() || p.y.interleaved() ? 300 * pixels : kLanes / 3.0 * pixels + Order::kPlanePrice;
+  if (!p.radii || p.taps() * pixels <= price || p.batch * pixels * p.taps() < kSortedWork) return {};
   std::vector<int> radii(p.groups, -1);
   for (Index group = 0, filter = 0; group < p.groups; ++group) {
     for (Index i = 0; i < p.group_filters; ++i) radii[group] = std::max(radii[group], p.widest(filter++));
   }
-  Order order(std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return p.live_taps(radius); }, price);
+  const std::vector<double> works = p.live_products();
+  Order order(
+      std::move(radii), p.outer_ring(), kLanes, kLanes, [&](int radius) { return works[radius + 1]; }, price,
+      pixels < kLargePlane ? kNeighbours : p.groups);
   return order.filters() ? std::optional(std::move(order)) : std::nullopt;
 }
 

@@ -31,12 +31,9 @@ class Shuffle {
     const bool spills = from_memory(p) && ceil_div(blocks, units) * kLanes * p.down.in * p.across.in > kCachedFloats;
     const double each = spills ? kSpilled : staged ? kShuffled : kStaged;
     const double price = blocks * (each * (sums * inputs + outputs) + kPlanned + kWeight * p.taps());
-    const auto work = [&](int radius) {
-      return double(sums) * p.batch * reads(p.down, radius) * reads(p.across, radius);
-    };
-    if (blocks * work(p.outer_ring()) <= price) return {};
-    std::vector<double> works(p.outer_ring() + 2);
-    for (int radius = 0; radius <= p.outer_ring(); ++radius) works[radius + 1] = work(radius);
+    const std::vector<double> works = p.live_products();
+    const double repeats = double(sums) * p.batch;
+    if (blocks * repeats * works.back() <= price) return {};
 
     Shuffle shuffle(p, units);
     double saved = 0;
@@ -44,7 +41,7 @@ class Shuffle {
       saved += works[*std::max_element(p.radii + first, p.radii + first + kLanes) + 1] -
                works[p.radii[shuffle.order_[first]] + 1];
     }
-    return saved > price ? std::optional(std::move(shuffle)) : std::nullopt;
+    return repeats * saved > price ? std::optional(std::move(shuffle)) : std::nullopt;
   }
 
   // The whole blocks are shared evenly among so many units. A last block that is not full stays as it is.
@@ -79,14 +76,6 @@ class Shuffle {
   static constexpr double kShuffled = kLanes == 16 ? 4 : 7, kStaged = 10, kSpilled = 25;
   static constexpr double kPlanned = 1000, kWeight = 6;
   static constexpr Index kCachedFloats = 32 << 10;
-
-  // The products along one axis that are not skipped, for a filter of this radius.
-  static Index reads(const Axis& axis, int radius) {
-    const Phase phase = axis.forward({0, axis.out}).only_taps(axis.window(radius));
-    Index count = 0;
-    for (Index j = 0; j < phase.taps; ++j) count += phase.results_within(j, {0, axis.in}).size();
-    return count;
-  }
 
   Shuffle(const Problem& p, Index units)
       : units_(units), sizes_(p.groups / kLanes), order_(p.groups), picks_(p.groups), places_(p.groups) {

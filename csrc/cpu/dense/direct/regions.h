@@ -13,7 +13,8 @@ constexpr Index kResultFloats = 128 << 10;  // stay within this.
 constexpr Index kWeightsPerPixel = 256, kCopyFloats = 3 << 19;
 
 inline Dense plan(const Problem& p, bool transposed, Index parts) {
-  return Dense(p, transposed, false, parts, [&](int radius) { return static_cast<double>(p.live_taps(radius)); });
+  const std::vector<double> products = p.live_products();
+  return Dense(p, transposed, false, parts, [&](int radius) { return products[radius + 1] / p.volume(false); });
 }
 
 // How many positions a region of this length copies for each that it computes, if the stride is 1.
