@@ -1,7 +1,7 @@
 // A 3-D layer with few channels as one `direct-planar`, whose channels are each channel under each depth tap.
 //
 // The input is small beside the output, so copying it for each depth tap costs less than adding up an output for each,
-// as slices.h does. A tap's ring then depends on its channel, so the weights are masked here and nothing is skipped.
+// as slices.h does. A tap's ring then depends on its channel, so the weights are masked here and no ring is skipped.
 #pragma once
 
 #include "../chunked.h"
@@ -147,9 +147,7 @@ class Calls {
     Problem flat = p;
     static_cast<Layer&>(flat) = flat_layer(p);
     flat.batch = slices.size();
-    // In float16 the kernels must still know the filters with no taps, whose output gradient overflows.
-    flat.whole = p.whole || p.dtype != Dtype::kFloat16;
-    flat.radii = flat.whole ? nullptr : radii_.data(), flat.scale = nullptr;
+    flat.radii = p.whole ? nullptr : radii_.data(), flat.scale = nullptr;
     flat.x = {stack_, Dtype::kFloat32, p.down.in, p.across.in, image_, plane_, p.across.in, 1};
     flat.y = p.y.slices_of(sample, slices.begin);
     const Index depth = flat.group_channels, taps = flat.taps();
@@ -161,7 +159,7 @@ class Calls {
   const Taps taps_;
   const Index channels_, plane_, image_, chunks_;
   const Scratch stack_, weights_;
-  std::vector<int> radii_;
+  std::vector<int> radii_;  // A filter has all its taps or none.
 };
 
 // It leaves the bias gradient to the caller.

@@ -74,7 +74,8 @@ class Copy {
   // Rows are filled in order, and each is followed by up to a vector of zeros.
   void load() const {
     if (pixel_ == 1) return load_vectors();
-    if (pixel_ > 0 && pixel_ <= kLanes && (channel_ != 1 || pixel_ * channels_ <= kSquareShuffles)) return gather();
+    if (pixel_ == 0) return broadcast();
+    if (pixel_ <= kLanes && (channel_ != 1 || pixel_ * channels_ <= kSquareShuffles)) return gather();
     if (channel_ == 1 && channels_ > 1) return load_squares();
     const Copy c = *this;
     c.for_each_row([&](const T* from, float* to) SDC_LAMBDA {
@@ -128,6 +129,16 @@ class Copy {
     const Copy c = *this;  // A local copy cannot alias the stores.
     c.for_each_row([&](const T* from, float* to) SDC_LAMBDA {
       for (Index x = 0; x < c.cols_; x += kLanes) sdc::store(to + x, read_some(from + x, c.cols_ - x));
+    });
+  }
+
+  // An expanded tensor, such as the gradient of a sum.
+  void broadcast() const {
+    const Copy c = *this;
+    c.for_each_row([&](const T* from, float* to) SDC_LAMBDA {
+      const Vec value = splat(read<1>(from)[0]);
+      for (Index x = 0; x < c.cols_; x += kLanes)
+        sdc::store(to + x, keep(lane_numbers() < int(std::min<Index>(c.cols_ - x, kLanes)), value));
     });
   }
 

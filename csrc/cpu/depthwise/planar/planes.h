@@ -69,7 +69,9 @@ class PlaneTask : ChannelTask {
       for (Index c = channels_.begin; c < channels_.end; ++c) {
         const Index live = p.live_taps(p.radius(image, c, 0)), own = c - channels_.begin;
         if (live) stage(at(source_, image, c));
-        const Operands operands{at(source_, image, c),
+        const Operands operands{image + 1 < p.batch && c + 1 == channels_.end,
+                                c + 1 < channels_.end ? 1 : -own,
+                                at(source_, image, c),
                                 result_.data ? at(result_, image, c) : nullptr,
                                 at(p.x, image, c),
                                 weights_ + own * taps_,
@@ -98,6 +100,8 @@ class PlaneTask : ChannelTask {
   };
 
   struct Operands {
+    // From this plane to the task's next. Fetching the one that follows in memory would take it from another thread.
+    Index next_image, next_channel;
     const T* source;
     T* result;
     const T* input;  // For the weight gradient.
@@ -147,13 +151,14 @@ class PlaneTask : ChannelTask {
     constexpr int kHeld = Results && Gradient && kRegisters < 32 ? kSlots / 2 : kSlots;
     const Index* const offsets = g.offsets.data();
     const float* const staged = staged_;
-    const Index next_source = source_.channel, next_input = p.x.channel, next_result = result_.channel;
+    const auto next = [&](const View& view) { return o.next_image * view.image + o.next_channel * view.channel; };
+    const Index next_source = next(source_), next_input = next(p.x), next_result = next(result_);
     for (const Slot *slots = slots_.data(), *end = slots + slots_.size(); slots < end; slots += kHeld) {
       const float* sources[kHeld];
       Vec results[kHeld], inputs[kHeld];
       SDC_UNROLL for (int i = 0; i < kHeld; ++i) {
         sources[i] = staged + slots[i].staged, results[i] = splat(o.bias);
-        // The next channel is fetched while this one is computed.
+        // The next plane is fetched while this one is computed.
         __builtin_prefetch(o.source + slots[i].source + next_source);
         if constexpr (Results) __builtin_prefetch(o.result + slots[i].result + next_result);
         if constexpr (Gradient) {

@@ -96,7 +96,7 @@ SDC_INLINE void correlate_vectors(const Stretch<T>& s, Index at) {
     };
     SDC_UNROLL for (int i = 0; i < Held + (kCount + kSplit - 2) / kSplit; ++i) {
       Vec value = load(sources + i * kLanes);
-      if constexpr (kCount > 1 || (Results && Gradient)) keep_in_register(value);
+      if constexpr (kCount > 1 || (Results && Gradient)) value = in_register(value);
       if (kSplit > 1 && i > 0) meet(2 * i - 1, shuffle<Halfway>(before, value));
       meet(kSplit * i, before = value);
     }
@@ -183,8 +183,7 @@ class SequenceTask : ChannelTask {
 
   SDC_INLINE void stage(const T* from, Index first, float* to) const {
     const Index begin = first - g.left - spare(), end = begin + pitch_, width = source_.width;
-    Vec zero{};
-    keep_in_register(zero);  // Or the compiler would call memset for a vector or two.
+    const Vec zero = in_register(Vec{});  // Or the compiler would call memset for a vector or two.
     Index x = begin;
     for (const Index stop = std::min<Index>(end, 0); x < stop; x += kLanes, to += kLanes) store(to, zero);
     SDC_UNROLL_TWICE for (const Index stop = std::min(end, width - kLanes + 1); x < stop; x += kLanes, to += kLanes) {

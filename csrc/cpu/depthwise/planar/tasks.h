@@ -13,13 +13,6 @@ namespace sdc::planar {
 
 constexpr Index kTermsPerSum = 1024;  // Vectors that are added up in float32.
 
-// Keeps the compiler from repeating a load for each of its uses.
-SDC_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
-#if defined(__AVX2__) && !defined(SDC_LANES)
-  asm("" : "+v"(value));
-#endif
-}
-
 template <class T>
 SDC_INLINE Vec sum_of_row(const T* row, Index count) {
   constexpr Index kPart = 64 * kLanes;  // The rounding errors of a longer running sum could add up.
