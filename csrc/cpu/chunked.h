@@ -20,9 +20,8 @@ void add_up(T* to, const std::vector<const float*>& terms, Index length) {
   for (; at < length; at += kLanes) {
     const Index count = length - at;
     Vec sum{};
-    for (const float* term : terms) sum += count < kLanes ? read_first(term + at, count) : load(term + at);
-    sum = rounded<T, kLanes>(sum);
-    count < kLanes ? write_first(to + at, sum, count) : write_rounded<kLanes>(to + at, sum);
+    for (const float* term : terms) sum += read_some(term + at, count);
+    write_some(to + at, rounded<T, kLanes>(sum), count);
   }
 }
 

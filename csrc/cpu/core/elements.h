@@ -139,4 +139,15 @@ SDC_INLINE void write_first(T* to, Vec value, Index count) {
 #endif
 }
 
+// The same two for any count.
+template <class T>
+SDC_INLINE Vec read_some(const T* from, Index count) {
+  return count >= kLanes ? read<kLanes>(from) : count > 0 ? read_first(from, count) : Vec{};
+}
+
+template <class T>
+SDC_INLINE void write_some(T* to, Vec rounded_value, Index count) {
+  count >= kLanes ? write_rounded<kLanes>(to, rounded_value) : write_first(to, rounded_value, count);
+}
+
 }  // namespace sdc

@@ -402,6 +402,36 @@ struct Copy {
     }
   }
 
+  // Planes of `Size` pixels that follow each other, as the taps of short 1-D kernels do. A block is `Size` vectors in
+  // the tensor and in the buffer, and each of the one draws on all of the other.
+  template <int Size>
+  void short_planes() const {
+    const Copy c = *this;
+    for (Index y = 0; y < c.rows; ++y) {
+      for (Index b = 0; b < c.channels.blocks(); ++b) {
+        T* const elements = c.tensor + y * c.row + (c.channels.first + b * kLanes) * Size;
+        float* const lanes = c.buffer + y * c.buffer_row + b * c.block;
+        const Index count = (c.channels.count - b * kLanes) * Size;
+        Vec v[Size];
+        SDC_UNROLL for (int i = 0; i < Size; ++i) {
+          v[i] =
+              kLoads ? read_some(elements + i * kLanes, count - i * kLanes) : take<kLanes>(lanes + i * c.buffer_pixel);
+        }
+        SDC_UNROLL for (int i = 0; i < Size; ++i) {
+          const IntVec place = kLoads ? lane_numbers() * Size + i : lane_numbers() + i * kLanes;
+          const IntVec picks = kLoads ? place : place / Size, owners = kLoads ? place / kLanes : place % Size;
+          Vec value = permute(v[0], picks);
+          SDC_UNROLL for (int j = 1; j < Size; ++j) value = owners == j ? permute(v[j], picks) : value;
+          if constexpr (kLoads) {
+            fill(lanes + i * c.buffer_pixel, value);
+          } else if (count > i * kLanes) {
+            put_first(elements + i * kLanes, value, count - i * kLanes);
+          }
+        }
+      }
+    }
+  }
+
   void run() {
     if (row == 1 && rows >= 4 && (pixel != 1 || cols < 4)) {
       std::swap(rows, cols);
@@ -426,6 +456,8 @@ struct Copy {
       if (rest) transpose_block<false>(whole);
     } else if (channel == 1 && channels.consecutive()) {
       vectors();
+    } else if (pixel == 1 && channel == cols && channels.consecutive()) {
+      cols == 2 ? short_planes<2>() : short_planes<3>();
     } else if (channel == 0 && kLoads) {
       broadcast();
     } else if (kLanes == 4 || channel != 1 || channels.step != 1 || rows * cols < 4 || !reorder()) {

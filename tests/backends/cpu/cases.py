@@ -55,6 +55,7 @@ CASES = [
     DENSE.but(radius=-1),
     DENSE.but(channels=5, kernel=7, padding=(3, 8)),
     DENSE.but(size=(1, 50), kernel=(1, 3), padding=(0, 1), per="sample", dtype=torch.bfloat16),
+    DENSE.but(size=(1, 2), kernel=(1, 2), padding=(0, 1), batch=3, per="sample"),  # Planes of two and three pixels.
     DENSE.but(kernel=2, per="sample", size=(6, 52), dtype=torch.float16),
     DENSE.but(kernel=4, padding=(1, 2), per="sample", size=5),
     DENSE.but(kernel=(1, 11), padding=(0, 5), size=(2, 20), **LAST),

@@ -21,16 +21,6 @@ struct Window {
   Index height, width;
 };
 
-template <class T>
-SDC_INLINE Vec read_some(const T* from, Index count) {
-  return count >= kLanes ? read<kLanes>(from) : count > 0 ? read_first(from, count) : Vec{};
-}
-
-template <class T>
-SDC_INLINE void write_some(T* to, Vec rounded_value, Index count) {
-  count >= kLanes ? write_rounded<kLanes>(to, rounded_value) : write_first(to, rounded_value, count);
-}
-
 // Writes `count` elements, taking one from each of `ways` planes in turn.
 template <class T>
 void interleave(T* to, const float* from, Index plane, int ways, Index count) {
