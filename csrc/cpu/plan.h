@@ -18,8 +18,9 @@ inline std::unique_ptr<Plan> plan_layer(std::string_view algorithm, const Layer&
     return std::make_unique<volume::DepthwisePlan>();
   }
   if (algorithm == "stacked") return std::make_unique<stacked::StackedPlan>();
-  const bool any_rank = algorithm == "direct" || algorithm == "direct-by-sample";
-  if (!any_rank && (l.deep.in > 1 || l.deep.padding > 0)) {
+  const bool takes_depth =
+      algorithm == "direct" || algorithm == "direct-by-sample" || (algorithm == "winograd" && WinogradPlan::takes(l));
+  if (l.has_depth() && !takes_depth) {
     return std::make_unique<slices::SlicesPlan>(plan_layer(algorithm, slices::SlicesPlan::planned_layer(l)));
   }
   if (auto plan = plan_dense(algorithm, l)) {

@@ -67,16 +67,18 @@ struct Region {
 };
 
 // A batch of maps cut evenly into regions of at most `limit` positions: several whole images, some slices of one, bands
-// of rows, or parts of bands if a band would have fewer than `least_rows` rows.
+// of rows, or parts of bands if a band would have fewer than `least_rows` rows. Slices are cut too if a region would
+// have fewer than `least_slices` of them.
 class Grid {
  public:
-  Grid(Index batch, Index rows, Index cols, Index limit, Index least_rows, Index depth = 1)
+  Grid(Index batch, Index rows, Index cols, Index limit, Index least_rows, Index depth = 1, Index least_slices = 1)
       : batch_(batch), depth_(depth), rows_(rows), cols_(cols) {
-    limit = std::max<Index>(limit, 1);
-    least_rows = std::clamp<Index>(least_rows, 1, std::min<Index>(rows, std::sqrt(limit)));
-    col_parts_ = ceil_div(cols, limit / least_rows);
-    row_parts_ = ceil_div(rows, limit / ceil_div(cols, col_parts_));
-    depth_parts_ = ceil_div(depth, std::max<Index>(limit / (rows * cols), 1));
+    const Index area = std::max<Index>(limit / std::min(least_slices, depth), 1);
+    least_rows = std::clamp<Index>(least_rows, 1, std::min<Index>(rows, std::sqrt(area)));
+    col_parts_ = ceil_div(cols, area / least_rows);
+    row_parts_ = ceil_div(rows, area / ceil_div(cols, col_parts_));
+    depth_parts_ =
+        ceil_div(depth, std::max<Index>(limit / (ceil_div(rows, row_parts_) * ceil_div(cols, col_parts_)), 1));
     batch_parts_ = ceil_div(batch, std::max<Index>(limit / (depth * rows * cols), 1));
   }
 

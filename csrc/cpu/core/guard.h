@@ -76,9 +76,12 @@ inline bool has_idle_tap(const Problem& p, Span filters, Index outermost = INT_M
     }
     return false;
   };
-  for (Index row = 0; row < p.down.kernel; ++row) {
-    for (Index col = 0; col < p.across.kernel; ++col) {
-      if (p.ring(row, col) <= outermost && !used(row * p.across.kernel + col, p.ring(row, col))) return true;
+  for (Index slice = 0; slice < p.deep.kernel; ++slice) {
+    for (Index row = 0; row < p.down.kernel; ++row) {
+      for (Index col = 0; col < p.across.kernel; ++col) {
+        const Index ring = std::max(p.deep.ring(slice), p.ring(row, col));
+        if (ring <= outermost && !used(p.tap(slice, row, col), ring)) return true;
+      }
     }
   }
   return false;

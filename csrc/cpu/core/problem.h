@@ -18,8 +18,9 @@ struct Layer {
   Index whole;          // Every tap is live and unscaled.
   Index channels_last;  // The layout of the results, and the one that the operands most likely have.
   Index batch, groups, group_channels, group_filters;
-  Axis down, across, deep;  // Only `direct` and the plans of volume/ see a layer whose `deep` does anything.
+  Axis down, across, deep;
 
+  bool has_depth() const { return deep.in > 1 || deep.padding > 0; }
   Index filters() const { return groups * group_filters; }
   Index taps() const { return deep.kernel * down.kernel * across.kernel; }
   Index tap(Index slice, Index row, Index col) const { return (slice * down.kernel + row) * across.kernel + col; }

@@ -28,7 +28,7 @@ SDC_INLINE void append(std::vector<Run>& runs, Run run, Index a_stride, Index b_
 // How a product reads its first operand.
 enum class Form {
   kPlain,       // Its rows are `stride` apart.
-  kPicked,      // The same, but the steps of its one run are `picks[0]`, `picks[1]`, ...
+  kPicked,      // The same, but the steps of each run are `picks[0]`, `picks[1]`, ...
   kTransposed,  // Its steps are `stride` apart. Given `picks`, those are the rows, here and in the result.
 };
 
@@ -51,10 +51,11 @@ template <Form form, int Rows, int Vectors, bool Pairs>
 SDC_INLINE Tile<Rows, Vectors, Pairs> sum_tile(const Product& p, Index first) {
   Lookahead::Lines ahead = p.ahead ? p.ahead->take(p.runs->depth / 2 * p.run_count) : Lookahead::Lines::one(p.b);
   const float *a, *b;
+  const Index* pick;
   // Calls `one()` for an odd step of each run, and `two()` for each pair.
   const auto for_each_step = [&](Index offset, auto one, auto two) SDC_LAMBDA {
     for (const Run* run = p.runs; run < p.runs + p.run_count; ++run) {
-      a = p.a + run->a + offset, b = p.b + run->b;
+      a = p.a + run->a + offset, b = p.b + run->b, pick = p.picks;
       if (run->depth % 2) one();
       SDC_ROLLED for (Index pairs = run->depth / 2; pairs > 0; --pairs) ahead.fetch_next(), two();
     }
@@ -83,7 +84,6 @@ SDC_INLINE Tile<Rows, Vectors, Pairs> sum_tile(const Product& p, Index first) {
       places[row] = form != Form::kTransposed ? row * p.stride : p.picks ? p.picks[first + row] : first + row;
     }
     Tile<Rows, Vectors, Pairs> tile;
-    const Index* pick = p.picks;
     const auto step = [&]() SDC_LAMBDA {
       const Index picked = form == Form::kPicked ? *pick++ : 0;
       const float* at = form == Form::kPicked ? opaque(a + picked) : a;

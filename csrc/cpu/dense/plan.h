@@ -57,9 +57,14 @@ class WinogradPlan : public Plan {
     const auto suits = [](const Axis& axis) {
       return axis.stride == 1 && (axis.kernel == 1 || axis.padding % axis.dilation == 0);
     };
+    // A filter without its outer ring must skip the outermost points of every slice.
+    const Axis &down = layer.down, &across = layer.across, &deep = layer.deep;
+    const bool suits_depth = deep.stride == 1 && deep.dilation * down.dilation * across.dilation == 1 &&
+                             deep.padding < deep.kernel && deep.kernel <= std::min(down.kernel, across.kernel) &&
+                             layer.per != Per::kSample;
     // The inner pass adds to the result, which a narrower dtype would round twice.
-    return winograd::transforms_for(layer.down.kernel, layer.across.kernel, false) && suits(layer.down) &&
-           suits(layer.across) && (!has_inner_pass(layer) || layer.dtype == Dtype::kFloat32);
+    return winograd::transforms_for(down.kernel, across.kernel, false) && suits(down) && suits(across) &&
+           (!layer.has_depth() || suits_depth) && (!has_inner_pass(layer) || layer.dtype == Dtype::kFloat32);
   }
 
   void forward(const Problem& p) const override {

@@ -42,20 +42,14 @@ _FEW_PLANES = 8
 
 
 def counts(problem: Problem, work: Work) -> Counts:
-    """Count the work of each algorithm that can take the problem."""
-    found = direct_counts(problem, work)
-    if direct_planar.suits(problem):
-        found["direct-planar"] = direct_planar.counts(problem, work)
-    if _suits_winograd(problem):
-        found["winograd"] = _winograd(problem, work)
-    return found
-
-
-def direct_counts(problem: Problem, work: Work) -> Counts:
-    """The same for those that take 3-D problems too."""
+    """Count the work of each algorithm that can take a 2-D problem, or a 3-D one as it is."""
     found = {"direct": _direct(problem, work, False)}
     if problem.per == "sample":
         found["direct-by-sample"] = _direct(problem, work, True)
+    if problem.rank == 2 and direct_planar.suits(problem):
+        found["direct-planar"] = direct_planar.counts(problem, work)
+    if _suits_winograd(problem):
+        found["winograd"] = _winograd(problem, work)
     return found
 
 
@@ -63,7 +57,9 @@ def _suits_winograd(p: Problem) -> bool:
     """Mirrors `WinogradPlan::takes`."""
     aligned = all(k == 1 or pad % d == 0 for k, pad, d in zip(p.kernel_size, p.padding, p.dilation, strict=True))
     rounds_once = not _has_inner_pass(p) or p.dtype == torch.float32
-    return p.kernel_size in _TILES and p.stride == (1, 1) and aligned and rounds_once
+    plain = max(p.dilation) == 1 and p.per != "sample"
+    suits_depth = p.rank == 2 or (plain and p.padding[0] < p.kernel_size[0] <= min(p.kernel_size[1:]))
+    return p.kernel_size[-2:] in _TILES and max(p.stride) == 1 and aligned and rounds_once and suits_depth
 
 
 def _has_inner_pass(p: Problem) -> bool:
@@ -179,8 +175,9 @@ def _takes_dots(width: int, depth: int, lanes: int) -> bool:
 
 def _points(p: Problem, tile: tuple[tuple[int, int], ...], size: tuple[int, ...]) -> int:
     """Count the points of all the tiles of a pass whose results have this size, less those that overhang skips."""
-    total = p.batch * p.groups
-    for (results, points), length, kernel, dilation in zip(tile, size, p.kernel_size, p.dilation, strict=True):
+    total = p.batch * p.groups * math.prod(size[:-2])
+    axes = zip(tile, size[-2:], p.kernel_size[-2:], p.dilation[-2:], strict=True)
+    for (results, points), length, kernel, dilation in axes:
         sheets = min(dilation, length) if kernel > 1 else 1
         longest = ceil_div(length, sheets)
         total *= sheets * (ceil_div(longest, results) * points - min(-longest % results, 2))
@@ -188,31 +185,36 @@ def _points(p: Problem, tile: tuple[tuple[int, int], ...], size: tuple[int, ...]
 
 
 def _winograd(p: Problem, w: Work) -> dict[str, float]:
-    tile = _TILES[p.kernel_size]
+    tile, slices = _TILES[p.kernel_size[-2:]], math.prod(p.kernel_size[:-2])
     forward, backward = _points(p, tile, p.out_size), _points(p, tile, p.in_size)
-    for_weight = _points(p, _WEIGHT_GRADIENT_TILES[p.kernel_size], p.in_size)
-    kernels = p.groups * math.prod(points for _, points in tile)
+    for_weight = _points(p, _WEIGHT_GRADIENT_TILES[p.kernel_size[-2:]], p.in_size)
+    points = p.groups * math.prod(points for _, points in tile)
+    kernels = slices * points
+    # Several small volumes share a region, with empty slices between them.
+    if p.rank == 3 and p.batch > 2 and forward <= 64 * p.batch * points:
+        forward, backward, for_weight = (n + n * p.padding[0] // p.in_size[0] for n in (forward, backward, for_weight))
     # Up to four tiles multiply their weights as they transform them, as in winograd/few_tiles.h.
     few_tiles = w.lanes == 16 and p.kernel_size == (3, 3) and forward <= 4 * kernels
     # The share of a region's transformed source, of up to 64 tiles, that the L2 cache does not hold.
-    region = min(forward, 64 * kernels) / p.groups * max(w.channels, w.filters)
+    region = min(forward, 64 * points * min(slices, 3)) / p.groups * max(w.channels, w.filters)
     spills = 1 - CACHED_WEIGHTS / max(region, CACHED_WEIGHTS)
     axes = zip(p.dilation, p.in_size, p.kernel_size, strict=True)
-    sheets = p.batch * p.groups * math.prod(min(d, size) for d, size, k in axes if k > 1)
+    sheets = p.batch * p.groups * math.prod(p.in_size[:-2]) * math.prod(min(d, size) for d, size, k in axes if k > 1)
     # In planes the pixels of a sheet lie apart, so the maps are copied first: csrc/cpu/channels_last.h.
-    copies = not p.channels_last and p.kernel_size[1] > 1 < p.dilation[1]
+    copies = not p.channels_last and p.kernel_size[-1] > 1 < p.dilation[-1]
     return _shared(p, w) | {
-        "filter product": forward * w.channels * w.filter_vectors,
-        "channel product": backward * w.filters * w.channel_vectors,
-        "weight product": for_weight * w.filters * w.channel_vectors,
+        "filter product": slices * forward * w.channels * w.filter_vectors,
+        "channel product": slices * backward * w.filters * w.channel_vectors,
+        "weight product": slices * for_weight * w.filters * w.channel_vectors,
         "transform": forward * (w.channel_vectors + w.filter_vectors),
         "weight transform": for_weight * (w.channel_vectors + w.filter_vectors),
+        "halo": forward * (w.channel_vectors + w.filter_vectors) * (slices > 1),
         "filter weight": kernels * w.channels * w.filter_vectors,
         "channel weight": kernels * w.filters * w.channel_vectors,
         "stored weight": kernels * w.channels * w.filter_vectors * (not few_tiles),
         "spilled weight": max(kernels // p.groups * w.channels * w.filters - CACHED_WEIGHTS, 0) * p.groups,
         "spilled transform": forward * (w.channel_vectors + w.filter_vectors) * spills,
-        "spilled product": forward * w.channels * w.filter_vectors * spills,
+        "spilled product": slices * forward * w.channels * w.filter_vectors * spills,
         "sheet": sheets,
         "sheet block": sheets * (w.channel_vectors + w.filter_vectors),
         "copy": w.moves * copies,

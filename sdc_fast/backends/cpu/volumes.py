@@ -1,6 +1,6 @@
 """The algorithms of csrc/cpu/volume, and the work that each does.
 
-`direct` takes a volume as it is. A 2-D algorithm that runs on its slices keeps its name, and so its prices.
+`direct` takes a volume as it is, and `winograd` most. A 2-D algorithm that runs on slices keeps its name, and so its prices.
 """
 
 import math
@@ -26,17 +26,18 @@ def counts(problem: Problem, lanes: int) -> Counts:
     p = fold(problem)
     if p.rank == 2:
         return _flat(p, lanes)
-    single = p.in_size[0] == 1 and p.padding[0] == 0  # One slice runs as a 2-D layer, with all its samples at once.
-    found = _flat(_slices(p, p.batch), lanes) if single else _sliced(p, lanes)
-    found |= dense.direct_counts(p, measure(p, lanes))
+    if p.in_size[0] == 1 and p.padding[0] == 0:  # One slice runs as a 2-D layer, with all its samples at once.
+        found = _flat(_slices(p, p.batch), lanes)
+    else:
+        found = _sliced(p, lanes) | dense.counts(p, measure(p, lanes))
     if _is_stem(p):
         found[_STACKED] = _stacked(p, lanes)
     if p.dtype.itemsize < 4:
         found.pop("planar", None)  # It cannot write float32 sums of narrower operands.
     centred = all(2 * p.padding[axis] == p.dilation[axis] * (p.kernel_size[axis] - 1) for axis in (1, 2))
     if p.per == "connection" and not centred:
-        # Short connections may then read only padding. Winograd leaves noise there, and its guard, which sees one slice
-        # at a time, cannot tell whether the slice is full of outliers.
+        # Short connections may then read only padding. Winograd leaves noise there, and its guard, which sees only the
+        # slices that a result reads, cannot tell whether those are full of outliers.
         found.pop("winograd", None)
     if p.group_channels == p.group_filters == 1:
         found[DEPTHWISE] = _depthwise(p, lanes)

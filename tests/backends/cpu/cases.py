@@ -20,6 +20,7 @@ SEQUENCES = [
 
 VOLUMES = [
     VOLUME,  # Samples share their calls.
+    VOLUME.but(batch=3, size=(4, 3, 3), padding=(0, 1, 2), radius=0.5),  # And their regions, with no slices of padding.
     VOLUME.but(stride=(2, 1, 2), size=(7, 3, 4), layout="strided", dtype=torch.float16),
     VOLUME.but(batch=1, **LAST),  # One call writes to the result itself.
     VOLUME.but(batch=3, per="sample", kernel=(2, 1, 3), padding=(3, 0, 1)),  # Chunks, and slices of nothing but bias.

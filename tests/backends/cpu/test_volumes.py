@@ -27,6 +27,11 @@ FEW = DEPTHWISE_VOLUME.but(batch=1, channels=2, filters=2, groups=2)
         FEW.but(channels=150, filters=150, groups=150, size=(3, 9, 30), dtype=torch.bfloat16, **LAST),
         DEPTHWISE_VOLUME.but(size=10),  # Sorted channels.
         FEW.but(channels=48, filters=48, groups=48, size=(7, 40, 70), stride=(2, 1, 2), **LAST),  # Read in place.
+        VOLUME.but(
+            batch=1, channels=9, filters=40, size=(21, 20, 30), radius=0.5, **LAST
+        ),  # Slabs of Winograd's tiles.
+        VOLUME.but(batch=7, size=(4, 6, 6), kernel=(2, 5, 5), padding=(1, 2, 2)),  # Samples that share a slab.
+        VOLUME.but(batch=1, channels=170, filters=170, size=3, radius=0.5),  # Weights that are transformed in pieces.
         FEW.but(channels=137, filters=137, groups=137, size=(5, 6, 9), **LAST),  # The last block overlaps.
         VOLUME.but(batch=1, channels=20, filters=40, size=(30, 9, 8), stride=(2, 1, 1)),  # Regions of several slices.
         FEW.but(size=(7, 50, 130), stride=(1, 2, 1)),
@@ -80,6 +85,36 @@ def test_every_algorithm_keeps_the_promises(case, value):
     for variant in extremes.variants(case):
         for name, operand in (("patch", "x"), ("pixel", "dy")):
             extremes.check("cpu", case, name, value, operand, variant)
+
+
+@pytest.mark.parametrize("operand", ["x", "dy"])
+def test_outliers_on_an_empty_slice_spare_the_results_that_read_its_ordinary_neighbours(operand):
+    case = VOLUME.but(channels=9, filters=9, size=(5, 11, 14), radius=1)
+    tensors = harness.operands(case)
+    target = getattr(tensors, operand).clamp_(-9, 9)
+    target[:, :, 2] = 0
+    target[:, :, 2, 5, 5] = 1e9
+    check = extremes.checker(case, tensors, **{f"large_{operand}": target == 1e9})
+    check(extremes.run("cpu", case, tensors, "winograd"))
+
+
+def test_each_depth_tap_gets_no_weight_gradient_from_outliers_that_meet_nothing_through_it():
+    case = VOLUME.but(size=(5, 11, 14), radius=1)
+    tensors = harness.operands(case)
+    tensors.x[0].zero_()[:, 2, 5, 5] = 1e9
+    tensors.dy[0, :, 1, 4:7, 4:7] = 0
+    extremes.checker(case, tensors, large_x=tensors.x == 1e9)(extremes.run("cpu", case, tensors, "winograd"))
+
+
+def test_small_volumes_that_share_a_region_keep_winograd_whatever_their_neighbours_hold():
+    """Two algorithms round differently, so equal bits show which one ran."""
+    case = VOLUME.but(batch=4, size=(3, 4, 4), radius=1, bias=False)
+    tensors = harness.operands(case)
+    tensors.x.sign_()
+    before = extremes.run("cpu", case, tensors, "winograd")[0]
+    assert not torch.equal(before[1], extremes.run("cpu", case, tensors, "direct")[0][1])
+    tensors.x[::2] *= 1e9
+    assert torch.equal(extremes.run("cpu", case, tensors, "winograd")[0][1::2], before[1::2])
 
 
 def test_a_slice_full_of_outliers_spares_connections_that_read_only_padding():

@@ -11,8 +11,12 @@ namespace sdc::winograd {
 // anything. A filter of a smaller radius reads only zeros there, so its result is the bias.
 class EmptyWindows {
  public:
-  // Whether any result can have an empty centre.
-  static bool possible(const Tiling& tiling, const Peaks& peaks, Rect results) {
+  // Whether any result can be inexact and have an empty centre. Here and below, `sources` has the peaks of each slice
+  // that the image reads.
+  static bool possible(const Tiling& tiling, const Peaks* sources, Rect results) {
+    if (std::all_of(sources, sources + tiling.deep.taps, [](const Peaks& peaks) { return peaks.all_empty(); }))
+      return false;
+    const Peaks& peaks = sources[tiling.deep.taps / 2];
     const auto centres = [](const TileAxis& axis, Span span) {
       return Span{span.begin - axis.padding + axis.kernel / 2, span.end - axis.padding + axis.kernel / 2};
     };
@@ -22,10 +26,10 @@ class EmptyWindows {
 
   EmptyWindows() = default;
 
-  // `results` is the part of `tiled`, some whole tiles, that exists. `reaches(y, x, ring)` says whether a filled source
-  // pixel has a live tap in that ring, or is null if all have.
+  // `results` is the part of `tiled`, some whole tiles, that exists. `reaches(slice, y, x, ring)` says whether a filled
+  // source pixel has a live tap in that ring, or is null if all have.
   template <class Reaches>
-  EmptyWindows(const Dense& d, const Tiling& tiling, const Peaks& peaks, Rect tiled, Rect results,
+  EmptyWindows(const Dense& d, const Tiling& tiling, const Peaks* sources, Rect tiled, Rect results,
                const Reaches* reaches) {
     const int outer = d.p.outer_ring(), height = tiling.down.size, width = tiling.across.size;
     // If every live radius is the largest, only windows that are empty throughout count.
@@ -35,11 +39,12 @@ class EmptyWindows {
     for (Index left = tiled.cols.begin; left < tiled.cols.end; left += strip) {
       const Span cols = tiled.cols & Span{left, left + strip}, existing = cols & results.cols;
       for (Index top = tiled.rows.begin; top < tiled.rows.end; top += height) {
-        const Rect sources = tiling.sources({{top, top + height}, cols});
-        Bits filled[kMostRows], anywhere = 0;
-        for (Index y = 0; y < sources.rows.size(); ++y) {
-          filled[y] = peaks.filled_bits(sources.rows.begin + y, sources.cols);
-          anywhere |= filled[y];
+        const Rect read = tiling.sources({{top, top + height}, cols});
+        Slices filled[kMostRows];
+        Bits anywhere = 0;
+        for (Index y = 0; y < read.rows.size(); ++y) {
+          for (Index z = 0; z < tiling.deep.taps; ++z)
+            anywhere |= filled[y][z] = sources[z].filled_bits(read.rows.begin + y, read.cols);
         }
         // A tile of nothing but zeros is exact already.
         Bits inexact = 0;
@@ -49,14 +54,14 @@ class EmptyWindows {
         inexact &= bit_range({existing.begin - left, existing.end - left});
         const Span rows = results.rows & Span{top, top + height};
         for (Index y = rows.begin; y < rows.end; ++y) {
-          const Bits* window = filled + (y - top);
+          const Slices* window = filled + (y - top);
           Bits empty = inexact & ~filled_windows(d.p, window, least);
           for (int ring = least + 1; empty; ++ring) {
             const Bits found = ring > outer ? empty : empty & filled_windows(d.p, window, ring);
             for (Bits rest = found; rest; rest &= rest - 1) {
               const int x = __builtin_ctzll(rest);
               const bool idle = reaches && ring <= outer &&
-                                !reached(d, window, x, sources.rows.begin + (y - top), sources.cols.begin, *reaches);
+                                !reached(d, window, x, read.rows.begin + (y - top), read.cols.begin, *reaches);
               pixels_.push_back({int(y), int(left + x), idle ? outer + 1 : ring});
             }
             empty &= ~found;
@@ -78,6 +83,7 @@ class EmptyWindows {
  private:
   // One for each pixel of a row, in a strip of whole tiles that leaves room for the kernel.
   using Bits = std::uint64_t;
+  using Slices = Bits[TileDepth::kMostTaps];
   static constexpr Index kStrip = 48;
   static constexpr int kMostRows = 10;  // Of a tile's source.
 
@@ -86,21 +92,25 @@ class EmptyWindows {
   };
 
   // The results of a row that read a filled pixel within this ring. `filled` starts at the first row of their windows.
-  static SDC_INLINE Bits filled_windows(const Layer& l, const Bits* filled, int ring) {
-    const Span rows = l.down.window(ring), cols = l.across.window(ring);
+  static SDC_INLINE Bits filled_windows(const Layer& l, const Slices* filled, int ring) {
+    const Span slices = l.deep.window(ring), rows = l.down.window(ring), cols = l.across.window(ring);
     Bits columns = 0, windows = 0;
-    for (Index row = rows.begin; row < rows.end; ++row) columns |= filled[row];
+    for (Index z = slices.begin; z < slices.end; ++z) {
+      for (Index row = rows.begin; row < rows.end; ++row) columns |= filled[row][z];
+    }
     for (Index col = cols.begin; col < cols.end; ++col) windows |= columns >> col;
     return windows;
   }
 
   // Whether result `x` of that row reads a filled pixel through a live tap. `filled` starts at pixel (top, left).
   template <class Reaches>
-  static bool reached(const Dense& d, const Bits* filled, int x, Index top, Index left, const Reaches& reaches) {
-    for (Index row = 0; row < d.p.down.kernel; ++row) {
-      for (Bits rest = filled[row] >> x & bit_range({0, d.p.across.kernel}); rest; rest &= rest - 1) {
-        const int col = __builtin_ctzll(rest);
-        if (reaches(top + row, left + x + col, d.taps.ring(row * d.p.across.kernel + col))) return true;
+  static bool reached(const Dense& d, const Slices* filled, int x, Index top, Index left, const Reaches& reaches) {
+    for (Index z = 0; z < d.p.deep.kernel; ++z) {
+      for (Index row = 0; row < d.p.down.kernel; ++row) {
+        for (Bits rest = filled[row][z] >> x & bit_range({0, d.p.across.kernel}); rest; rest &= rest - 1) {
+          const int col = __builtin_ctzll(rest);
+          if (reaches(z, top + row, left + x + col, d.taps.ring(d.p.tap(z, row, col)))) return true;
+        }
       }
     }
     return false;

@@ -12,7 +12,7 @@ namespace sdc::winograd {
 class FewTiles {
  public:
   static bool takes(const Layer& l, const TileRows& tiles) {
-    return kLanes == 16 && l.down.kernel == 3 && l.across.kernel == 3 && tiles.size() <= kTiles;
+    return kLanes == 16 && l.down.kernel == 3 && l.taps() == 9 && tiles.size() <= kTiles;
   }
 
   // Copies the transformed source to where each number is a constant distance from the first of its step, and

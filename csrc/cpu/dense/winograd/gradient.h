@@ -15,7 +15,7 @@ class GradientPass : Pass {
 
   // Writes the weight gradient, and the input gradient if asked.
   void run(bool with_input) const {
-    Grid grid = tiling_.grid(d_.p.batch, kGradientTiles);
+    Grid grid = tiling_.grid(d_.p.batch, kGradientTiles * std::min<Index>(d_.p.deep.kernel, 2));
     // A block may be longer if the layer is narrow the other way.
     const Index square = has_large_tiles() ? kGradientSide / 2 : kGradientSide;
     const Index side = std::clamp(square * square / std::min(d_.depth, d_.width), square, 2 * square);
@@ -35,7 +35,7 @@ class GradientPass : Pass {
  private:
   // Where a region's share of a block of the weight gradient goes.
   struct Sums {
-    float* at_points;  // As [panel][point][filter][kPanel].
+    float* at_points;  // As [panel][slice][point][filter][kPanel].
     Index panel_stride;
     bool first;         // They hold nothing yet.
     float* of_centres;  // As [panel][filter][kPanel].
@@ -47,14 +47,14 @@ class GradientPass : Pass {
                  float* kernels) const {
     const Index group = block.group, taps = d_.p.taps(), stride = block.tap_stride(), panels = block.panels.size();
     // With one region, each panel is finished at once and its sums need no place of their own.
-    const Index panel_stride = regions.size() > 1 ? points_ * stride : 0;
+    const Index panel_stride = regions.size() > 1 ? weight_points_ * stride : 0;
     const Index centre_floats = has_short_filters(d_.p) ? panels * stride : 0;
-    const Scratch at_points({panel_stride ? panels : 1, points_, stride}), of_centres({centre_floats});
+    const Scratch at_points({panel_stride ? panels : 1, weight_points_, stride}), of_centres({centre_floats});
     std::fill_n(kernels, panels * taps * stride, 0.0f), std::fill_n(+of_centres, centre_floats, 0.0f);
     const Channels first_panel = d_.channels(group).part(d_.panel_columns(block.panels.begin));
     for (Index r = regions.begin; r < regions.end; ++r) {
       const bool last = r + 1 == regions.end;
-      const Region region = grid[r], next = last ? Region{} : grid[r + 1];
+      const Region region = tiling_.images_of(grid[r]), next = last ? Region{} : tiling_.images_of(grid[r + 1]);
       if (weights ? refused(region) : screen_.refuses_weight_gradient()) continue;
       const Source dy(*this, group, region, block.steps & live_lanes(group));
       if (weights && !refused(region)) {
@@ -71,7 +71,7 @@ class GradientPass : Pass {
     const std::uint64_t reaching = taps_that_reach(d_.p);
     for (Index i = 0; i < panels * taps; ++i) {
       float* tap = kernels + i * stride;
-      if (!(reaching >> i % taps & 1)) std::fill_n(tap, stride, 0.0f);
+      if (!(reaching >> i % taps_of_slice(d_.p) & 1)) std::fill_n(tap, stride, 0.0f);
       for (Index at = 0; centre_floats && i % taps == taps / 2 && at < stride; at += kLanes) {
         store(tap + at, load(tap + at) + load(of_centres + i / taps * stride + at));
       }
@@ -91,14 +91,14 @@ class GradientPass : Pass {
     std::vector<Peaks> peaks;
     peaks.reserve(images.size());
     for (Index image = images.begin; image < images.end; ++image) {
-      peaks.emplace_back(rect & tiling_.sheet(d_.p.x, image).bounds());
+      peaks.emplace_back(rect & tiling_.result(d_.p.x, image).bounds());
     }
     Lookahead ahead;
     for (Index i = 0; i < block.panels.size(); ++i) {
       float* sums = into.at_points + i * into.panel_stride;
       const Channels channels = d_.channels(group).part(d_.panel_columns(block.panels.begin + i));
       for (Index image = images.begin; image < images.end; ++image) {
-        const View sheet = tiling_.sheet(d_.p.x, image);
+        const View sheet = tiling_.result(d_.p.x, image);
         const bool as_it_lies = usable_in_place(sheet, channels);
         const Maps maps =
             as_it_lies ? in_place(sheet, 0, channels) : Maps::by_pixel(staged, rect & sheet.bounds(), kPanel);
@@ -118,27 +118,30 @@ class GradientPass : Pass {
         expect_tiles(ahead, d_.p.x, dy.tiles.region,
                      d_.channels(group).part(d_.panel_columns(block.panels.begin + i + 1)));
       }
-      ahead.pace(points_ * (dy.lanes.size() / kTileRows));
+      ahead.pace(weight_points_ * (dy.lanes.size() / kTileRows));
       const Picks live[] = {live_.within(group, false, dy.lanes, channels.count),
                             live_.within(group, true, dy.lanes, channels.count)};
-      for_each_point(dy.tiles, [&](Index point, bool outer, Index count) SDC_LAMBDA {
+      for_each_point(dy.tiles, [&](Index point, bool outer, Index count, Index each) SDC_LAMBDA {
         const Picks& picks = live[outer];
-        float* to = sums + point * stride;
-        if (into.first && (!count || picks.count < dy.lanes.size())) std::fill_n(to, dy.lanes.size() * kPanel, 0.0f);
-        if (!count || !picks.count) return;
-        const Index row = (picks.list ? 0 : picks.first) - dy.lanes.begin;
-        const Run run{point * dy.point_stride + row, point * x_stride, count};
-        multiply<Form::kTransposed>(
-            {dy.data, dy.row_stride, x, to + row * kPanel, &run, 1, !into.first, &ahead, picks.list}, picks.count,
-            channels.count);
+        for (Index slice = 0; slice < tiling_.deep.taps; ++slice) {
+          float* to = sums + (slice * points_ + point) * stride;
+          if (into.first && (!count || picks.count < dy.lanes.size())) std::fill_n(to, dy.lanes.size() * kPanel, 0.0f);
+          if (!count || !picks.count) continue;
+          const Index row = (picks.list ? 0 : picks.first) - dy.lanes.begin;
+          const Run run{point * dy.point_stride + slice * each * dy.row_stride + row, point * x_stride, count};
+          multiply<Form::kTransposed>(
+              {dy.data, dy.row_stride, x, to + row * kPanel, &run, 1, !into.first, &ahead, picks.list}, picks.count,
+              channels.count);
+        }
       });
-      if (!into.kernels) continue;
-      transforms_.gather_kernels(dy.lanes.size(), channels.blocks(), sums, stride,
-                                 into.kernels + ((i + 1) * taps - 1) * stride, -stride);
+      for (Index slice = 0; into.kernels && slice < tiling_.deep.taps; ++slice) {
+        transforms_.gather_kernels(dy.lanes.size(), channels.blocks(), sums + slice * points_ * stride, stride,
+                                   into.kernels + ((i + 1) * taps - 1 - slice * taps_of_slice(d_.p)) * stride, -stride);
+      }
     }
     for (Index image = images.begin; image < images.end; ++image) {
       peaks[image - images.begin].summarise();
-      screen_.note(tiling_, image, group, peaks[image - images.begin], dy.peaks[image - images.begin]);
+      screen_.note(tiling_, image, group, peaks[image - images.begin], &dy.peaks[image - images.begin]);
     }
   }
 };

@@ -4,6 +4,8 @@
 // the sums back, so that nothing transformed leaves the caches. The first and last points of an axis depend on its
 // outermost taps alone, so narrower filters skip them: for 3x3, 20 of the 36.
 //
+// A volume's slices are transformed one by one, and each product sums over the depth taps as well.
+//
 // With per-sample radii, this computes the filters that a sample keeps whole, and those of centres.h. The others get
 // their bias. What the screen refuses is left unfinished.
 #pragma once
@@ -33,22 +35,26 @@ class Pass {
   Pass(const Problem& p, const Transforms& transforms, bool transposed, Screen& screen)
       : transforms_(transforms),
         screen_(screen),
-        tiling_{{p.down, transforms.down, transposed}, {p.across, transforms.across, transposed}},
+        tiling_{{p.down, transforms.down, transposed}, {p.across, transforms.across, transposed}, {p.deep, transposed}},
         points_(tiling_.points()),
+        weight_points_(points_ * p.deep.kernel),
         division_(plan_tasks(p, transposed)),
         d_(p, transposed, transposed, division_.parts, [&](int radius) { return products(radius); }),
         centres_(p),
         live_(d_),
-        run_(transforms.gain > kLargeGain ? ceil_div(d_.depth, ceil_div(d_.depth, kShortRun)) : kDepth) {}
+        run_(ceil_div(d_.depth,
+                      ceil_div(d_.depth * p.deep.kernel, transforms.gain > kLargeGain ? kShortRun : kDepth))) {}
 
   // Writes the output or the input gradient.
   void convolve() const {
     const auto run = [&](const PanelTask& task, const PanelTask& next, const Panels& weights) {
-      if (refused(task.region)) return;
-      const Source source(*this, task.group, task.region, live_lanes(task.group));
-      if (refused(task.region)) return;
-      write_results(source, task.panels, weights,
-                    [&](Lookahead& ahead) { expect_source(ahead, next.group, next.region, live_lanes(next.group)); });
+      const Region region = tiling_.images_of(task.region);
+      if (refused(region)) return;
+      const Source source(*this, task.group, region, live_lanes(task.group));
+      if (refused(region)) return;
+      write_results(source, task.panels, weights, [&](Lookahead& ahead) {
+        expect_source(ahead, next.group, tiling_.images_of(next.region), live_lanes(next.group));
+      });
     };
     for_each_task(d_, division_, panel_floats(), PackPanel{*this}, [&] { return run; });
   }
@@ -58,42 +64,50 @@ class Pass {
   struct Source {
     const Index group;
     const Span lanes;
-    const TileRows tiles;
+    const TileRows tiles;                     // Of the results.
+    const std::optional<TileRows> with_halo;  // Those of the source, if it has more slices.
     const Index row_stride, point_stride;
     const Scratch data;
-    // For each image.
+    // For each image of the source.
     std::vector<Peaks> peaks;
     std::vector<ShortFilters> short_filters;
 
+    const TileRows& own_tiles() const { return with_halo ? *with_halo : tiles; }
     Transformed transformed() const { return {data, point_stride, row_stride}; }
 
     Source(const Pass& pass, Index group, const Region& region, Span lanes)
         : group(group),
           lanes(lanes),
           tiles(pass.tiling_, region),
+          with_halo(pass.tiling_.deep.taps == 1
+                        ? std::nullopt
+                        : std::optional(TileRows(pass.tiling_, {pass.tiling_.sources(region.images), region.rect}))),
           row_stride(spread(lanes.size())),
-          point_stride(spread(tiles.size() * row_stride)),
+          point_stride(spread(own_tiles().size() * row_stride)),
           data({pass.points_, point_stride}) {
-      peaks.reserve(region.images.size()), short_filters.reserve(region.images.size());
-      for (Index image = region.images.begin; image < region.images.end; ++image) pass.transform_source(*this, image);
+      const Span images = own_tiles().region.images;
+      peaks.reserve(images.size()), short_filters.reserve(images.size());
+      for (Index image = images.begin; image < images.end; ++image) pass.transform_source(*this, image);
     }
   };
 
   // The multiplications for one result of one connection.
   double products(int radius) const {
     const auto live = [&](const TileAxis& axis) { return axis.points - (radius < (axis.kernel - 1) / 2 ? 2.0 : 0.0); };
-    return radius < 0 ? 0 : live(tiling_.down) * live(tiling_.across) / (tiling_.down.size * tiling_.across.size);
+    return radius < 0 ? 0
+                      : tiling_.deep.taps * live(tiling_.down) * live(tiling_.across) /
+                            (tiling_.down.size * tiling_.across.size);
   }
 
-  // Calls `f(point, outer, rows)` for each point, with whether it needs the outer ring live and the rows of its
-  // product.
+  // Calls `f(point, outer, rows, each)` for each point, with whether it needs the outer ring live, the rows of its
+  // product and those of each image.
   template <class F>
   SDC_INLINE void for_each_point(const TileRows& tiles, F f) const {
     const int height = tiling_.down.points, width = tiling_.across.points;
     for (int row = 0; row < height; ++row) {
       for (int col = 0; col < width; ++col) {
         const int a = TileAxis::kind(row, height), b = TileAxis::kind(col, width);
-        f(row * width + col, a != 1 || b != 1, tiles.count(a, b));
+        f(row * width + col, a != 1 || b != 1, tiles.count(a, b), tiles.each(a, b));
       }
     }
   }
@@ -109,15 +123,16 @@ class Pass {
   }
 
   void expect_source(Lookahead& ahead, Index group, const Region& region, Span lanes) const {
-    for (Index image = region.images.begin; image < region.images.end; ++image) {
-      ahead.add(tiling_.sheet(d_.source, image), tiling_.sources(tiling_.results(region.rect)),
+    const Span images = tiling_.sources(region.images);
+    for (Index image = images.begin; image < images.end; ++image) {
+      ahead.add(tiling_.source(d_.source, image), tiling_.sources(tiling_.results(region.rect)),
                 d_.sources(group).part(lanes));
     }
   }
 
   void expect_tiles(Lookahead& ahead, const View& view, const Region& region, Channels channels) const {
     for (Index image = region.images.begin; image < region.images.end; ++image) {
-      ahead.add(tiling_.sheet(view, image), tiling_.results(region.rect), channels);
+      ahead.add(tiling_.result(view, image), tiling_.results(region.rect), channels);
     }
   }
 
@@ -125,15 +140,16 @@ class Pass {
   // share.
   bool has_large_tiles() const { return points_ > 8 * 8; }
 
-  Index panel_floats() const { return checked_size({points_, spread(d_.depth * kPanel)}); }
+  Index panel_floats() const { return checked_size({weight_points_, spread(d_.depth * kPanel)}); }
   bool weights_fit(const Problem& p) const {
-    return checked_size({points_, p.groups, round_up(p.group_filters, kPanel), round_up(p.group_channels, kPanel)}) <=
-           kSharedFloats;
+    return checked_size({weight_points_, p.groups, round_up(p.group_filters, kPanel),
+                         round_up(p.group_channels, kPanel)}) <= kSharedFloats;
   }
 
   Division plan_tasks(const Problem& p, bool transposed) const {
     const Index tile_floats = points_ * (transposed ? p.group_filters : p.group_channels);
-    const Grid small = tiling_.grid(p.batch, std::max(kLeastTiles, kSourceFloats / tile_floats));
+    const Index least = kLeastTiles * std::min<Index>(p.deep.kernel, 3);
+    const Grid small = tiling_.grid(p.batch, std::max(least, kSourceFloats / tile_floats));
     if (small.count() > 3 * p.threads && weights_fit(p)) return Division(p, transposed, small, 0);
     // Beyond twice as many tiles little is gained, so such regions take only half the room.
     const Index room = kPrivateFloats / tile_floats;
@@ -149,7 +165,7 @@ class Pass {
     }
   };
 
-  // Writes [point][step][kPanel].
+  // Writes [slice][point][step][kPanel].
   void transform_weights(Index group, Index panel, Span steps, float* to, Index point_stride) const {
     const Index blocks = ceil_div(d_.live_columns(group, panel, 0), kLanes), taps = d_.p.taps();
     constexpr Index kSteps = 16, kTapStride = kSteps * kPanel + kLineFloats;
@@ -157,8 +173,12 @@ class Pass {
     for (Index step = steps.begin; blocks && step < steps.end; step += kSteps, to += kSteps * kPanel) {
       const Span part = steps & Span{step, step + kSteps};
       d_.load_panel(group, panel, part, kernels, kTapStride);
-      transforms_.evaluate_kernels(part.size(), blocks, kernels + (d_.transposed ? taps - 1 : 0) * kTapStride,
-                                   d_.transposed ? -kTapStride : kTapStride, to, point_stride);
+      const Index next = d_.transposed ? -kTapStride : kTapStride;
+      const float* from = kernels + (d_.transposed ? taps - 1 : 0) * kTapStride;
+      for (Index slice = 0; slice < tiling_.deep.taps; ++slice, from += taps_of_slice(d_.p) * next) {
+        transforms_.evaluate_kernels(part.size(), blocks, from, next, to + slice * points_ * point_stride,
+                                     point_stride);
+      }
     }
   }
 
@@ -169,7 +189,7 @@ class Pass {
 
   void transform_source(Source& source, Index image) const {
     const Index group = source.group, sample = tiling_.sample(image);
-    const View sheet = tiling_.sheet(d_.source, image);
+    const View sheet = tiling_.source(d_.source, image);
     const Rect rect = tiling_.sources(tiling_.results(source.tiles.region.rect)) & sheet.bounds();
     const bool drops = d_.transposed && d_.drops_filters();
     const bool as_it_lies = usable_in_place(sheet, d_.sources(group).part(source.lanes)) && !drops;
@@ -191,26 +211,30 @@ class Pass {
         const IntVec counted = lanes_within(channels.count, block);
         return d_.transposed ? counted & (d_.order(group).radii(lane + block * kLanes) >= 0) : counted;
       });
-      transforms_.interpolate(source.tiles, image, channels.blocks(), maps,
+      transforms_.interpolate(source.own_tiles(), image, channels.blocks(), maps,
                               source.transformed().shifted(lane - source.lanes.begin));
     }
     peaks.summarise();
     // With a radius for each connection, whether a window is empty depends on each filter's own choice of channels.
     const bool by_connection = d_.p.per == Per::kConnection;
-    const Channels all{group * d_.depth, d_.depth};
-    if ((by_connection && peaks.has_empty && !peaks.all_empty()) ||
-        Screen::has_gap(Screen::exponents(peaks, sheet, all, d_.transposed || by_connection), d_.source, sample, all)) {
+    Exponents found = Screen::exponents(peaks, sheet, {group * d_.depth, d_.depth}, d_.transposed || by_connection);
+    // A result mixes the slices that it reads.
+    const Index earlier =
+        std::min<Index>({tiling_.deep.taps - 1, Index(source.peaks.size()) - 1, image % tiling_.deep.slots});
+    for (const Peaks* other = &peaks - earlier; other < &peaks; ++other) found.merge(other->exponents());
+    if (!peaks.all_empty() &&
+        ((by_connection && peaks.has_empty) || screen_.has_gap(found, d_.transposed, sample, group))) {
       screen_.refuse(sample);
     }
   }
 
-  EmptyWindows find_empty_windows(Index group, Index image, const Peaks& peaks, Rect tiled) const {
-    const Rect results = tiled & tiling_.sheet(d_.result, image).bounds();
-    if (peaks.all_empty() || !EmptyWindows::possible(tiling_, peaks, results)) return {};
-    const View dy = tiling_.sheet(d_.source, image);
+  EmptyWindows find_empty_windows(Index group, Index image, const Peaks* peaks, Rect tiled) const {
+    const Rect results = tiled & tiling_.result(d_.result, image).bounds();
+    if (results.area() == 0 || !EmptyWindows::possible(tiling_, peaks, results)) return {};
     const Order& order = d_.order(group);
     const Channels filters = d_.filters(group);
-    const auto reaches = [&](Index y, Index x, int ring) {
+    const auto reaches = [&](Index slice, Index y, Index x, int ring) {
+      const View dy = tiling_.source(d_.source, image + slice);
       for (Index slot = 0; slot < order.live(ring); ++slot) {
         if (order.radius(slot) >= ring && element(dy, filters[slot] * dy.channel + y * dy.row + x * dy.pixel) != 0) {
           return true;
@@ -228,9 +252,9 @@ class Pass {
     const Index group = source.group, depth = d_.live_depth(group, 0);
     // Few tiles make little use of each weight, which should then stay in the nearest cache.
     const Index most = has_large_tiles() ? 32 : source.tiles.size() <= 16 ? 64 : 128;
-    const Index piece = shared ? depth : std::min(run_, most);
+    const Index piece = shared ? depth : std::min(run_, most), slices = tiling_.deep.taps;
     const Index point_stride = spread((shared ? d_.depth : piece) * kPanel);
-    const Scratch own({!shared, points_, point_stride});
+    const Scratch own({!shared, weight_points_, point_stride});
     const float* weights = shared ? shared(group, panel) : +own;
     ahead.pace(points_ * ceil_div(depth, shared ? run_ : piece) * std::max<Index>(source.tiles.size() / kTileRows, 1));
     const Index columns[] = {d_.live_columns(group, panel, 0), d_.live_columns(group, panel, d_.p.outer_ring())};
@@ -240,16 +264,20 @@ class Pass {
       if (!shared) transform_weights(group, panel, steps, own, point_stride);
       const Picks live[] = {live_.within(group, false, steps, columns[0]),
                             live_.within(group, true, steps, columns[1])};
-      for_each_point(source.tiles, [&](Index point, bool outer, Index rows) SDC_LAMBDA {
+      for_each_point(source.tiles, [&](Index point, bool outer, Index rows, Index each) SDC_LAMBDA {
         const Picks& picks = live[outer];
         for (Index done = 0; rows && columns[outer] && done < picks.count; done += run_) {
           const Index step = picks.list ? 0 : picks.first + done;
-          const Run run{point * source.point_stride + step, point * point_stride + (step - first) * kPanel,
-                        std::min(run_, picks.count - done)};
+          Run runs[TileDepth::kMostTaps];
+          for (Index i = 0; i < slices; ++i) {
+            runs[i] = {point * source.point_stride + i * each * source.row_stride + step,
+                       (i * points_ + point) * point_stride + (step - first) * kPanel,
+                       std::min(run_, picks.count - done)};
+          }
           float* to = sums.data + point * sums.point;
           const Index* list = picks.list ? picks.list + done : nullptr;
-          const Product product{source.data, source.row_stride,    weights, to,  &run,
-                                1,           begun[outer] || done, &ahead,  list};
+          const Product product{source.data, source.row_stride,    weights, to,  runs,
+                                slices,      begun[outer] || done, &ahead,  list};
           list ? multiply<Form::kPicked>(product, rows, columns[outer])
                : multiply<Form::kPlain>(product, rows, columns[outer]);
         }
@@ -257,7 +285,7 @@ class Pass {
       for (const bool outer : {false, true}) begun[outer] |= columns[outer] && live[outer].count;
     }
     // Zero what no product has written, and the row that stands for the tiles which skip a point.
-    for_each_point(source.tiles, [&](Index point, bool outer, Index rows) SDC_LAMBDA {
+    for_each_point(source.tiles, [&](Index point, bool outer, Index rows, Index) SDC_LAMBDA {
       float* to = sums.data + point * sums.point;
       for (Index row = begun[outer] ? rows : 0; row < std::min(rows + 1, source.tiles.size()); ++row) {
         store(to + row * kPanel, Vec{}), store(to + row * kPanel + kLanes, Vec{});
@@ -285,7 +313,7 @@ class Pass {
     std::vector<EmptyWindows> windows;
     windows.reserve(images.size());
     for (Index image = images.begin; image < images.end; ++image) {
-      windows.push_back(find_empty_windows(group, image, source.peaks[image - images.begin], rect));
+      windows.push_back(find_empty_windows(group, image, &source.peaks[image - images.begin], rect));
     }
     std::optional<FewTiles> few;
     if (!weights && FewTiles::takes(d_.p, source.tiles))
@@ -303,7 +331,7 @@ class Pass {
       few ? few->multiply(d_, group, panels.begin + i, !last, sums)
           : multiply_panel(source, panels.begin + i, weights, sums, ahead);
       for (Index image = images.begin; image < images.end; ++image) {
-        const View sheet = tiling_.sheet(d_.result, image);
+        const View sheet = tiling_.result(d_.result, image);
         const Maps all =
             as_it_lies ? in_place(sheet, 0, channels)
                        : Maps::by_pixel(staged + (image - images.begin) * image_stride, rect & sheet.bounds(), pixel);
@@ -329,7 +357,7 @@ class Pass {
   const Transforms& transforms_;
   Screen& screen_;
   const Tiling tiling_;
-  const Index points_;
+  const Index points_, weight_points_;  // Of a tile, and of all the slices of a kernel.
   const Division division_;
   const Dense d_;
   const CentreTaps centres_;

@@ -8,11 +8,13 @@
 
 namespace sdc::winograd {
 
-// A bit for each tap that reads something other than padding.
+inline Index taps_of_slice(const Layer& l) { return l.down.kernel * l.across.kernel; }
+
+// A bit for each tap of a kernel's slice that reads something other than padding.
 inline std::uint64_t taps_that_reach(const Layer& l) {
   const Phase down = l.down.forward({0, l.down.out}), across = l.across.forward({0, l.across.out});
   std::uint64_t taps = 0;
-  for (Index tap = 0; tap < l.taps(); ++tap) {
+  for (Index tap = 0; tap < taps_of_slice(l); ++tap) {
     const bool reaches = !down.results_within(tap / l.across.kernel, {0, l.down.in}).empty() &&
                          !across.results_within(tap % l.across.kernel, {0, l.across.in}).empty();
     taps |= std::uint64_t{reaches} << tap;
@@ -44,34 +46,44 @@ class Screen {
   }
 
   // Whether some values of this sample and group dwarf all the others, given the exponents of a few of them.
-  static bool has_gap(const Exponents& found, const View& tensor, Index sample, Channels channels) {
+  bool has_gap(const Exponents& found, bool of_dy, Index sample, Index group) const {
     if (!found.has_gap()) return false;
-    return found.range().has(Exponents::kNotFinite) || gap_remains(found, tensor, sample, channels);
+    const Index width = of_dy ? p_.group_filters : p_.group_channels;
+    return found.range().has(Exponents::kNotFinite) || gap_remains(found, (of_dy ? p_.y : p_.x).slices_of(sample),
+                                                                   p_.deep.source_size(of_dy), {group * width, width});
   }
 
   // Takes note of one image's part in the weight gradient. That sum mixes the regions of a sample, so a gap between
-  // them counts too.
-  void note(const Tiling& tiling, Index image, Index group, const Peaks& x, const Peaks& dy) {
+  // them counts too. `dy` has the peaks of the image's first source, and then of the others.
+  void note(const Tiling& tiling, Index image, Index group, const Peaks& x, const Peaks* dy) {
     const Index sample = tiling.sample(image);
     Notes& notes = notes_[sample * p_.groups + group];
-    const Exponents of_x = exponents(x, tiling.sheet(p_.x, image), channels(group), true);
-    if (has_gap(of_x, p_.x, sample, channels(group))) weight_gradient_refused_ = true;
+    const Exponents of_x =
+        exponents(x, tiling.result(p_.x, image), {group * p_.group_channels, p_.group_channels}, true);
+    if (has_gap(of_x, false, sample, group)) weight_gradient_refused_ = true;
     notes.x.merge(of_x);
-    notes.dy.merge(dy.exponents());
-    const std::uint64_t met = notes.met.load(std::memory_order_relaxed);
-    if (!x.all_empty() && !dy.all_empty()) notes.met.fetch_or(meetings(tiling, x, dy, met), std::memory_order_relaxed);
+    for (Index i = 0; i < tiling.deep.taps && image % tiling.deep.slots < tiling.deep.results; ++i) {
+      notes.dy.merge(dy[i].exponents());
+      if (x.all_empty() || dy[i].all_empty()) continue;
+      std::atomic<std::uint64_t>& met = notes.met[tiling.deep.taps - 1 - i];
+      met.fetch_or(meetings(tiling, x, dy[i], met.load(std::memory_order_relaxed)), std::memory_order_relaxed);
+    }
   }
 
   // Judges the notes. Where both operands have values and a tap joins none of them, as with a no-data value on an
   // empty map, that tap must get exactly nothing from the sample.
   void finish() {
     const std::uint64_t possible = taps_that_reach(p_);
+    const Phase deep = p_.deep.forward({0, p_.deep.out});
     for (Index i = 0; i < p_.batch * p_.groups && !refuses_weight_gradient(); ++i) {
       const Notes& notes = notes_[i];
       const Index sample = i / p_.groups, group = i % p_.groups;
       if (notes.x.range().empty() || notes.dy.range().empty()) continue;
-      weight_gradient_refused_ = ~notes.met & possible || has_gap(notes.x, p_.x, sample, channels(group)) ||
-                                 has_gap(notes.dy, p_.y, sample, {group * p_.group_filters, p_.group_filters});
+      bool refused = has_gap(notes.x, false, sample, group) || has_gap(notes.dy, true, sample, group);
+      for (Index slice = 0; slice < p_.deep.kernel; ++slice) {
+        refused |= ~notes.met[slice] & possible && !deep.results_within(slice, {0, p_.deep.in}).empty();
+      }
+      weight_gradient_refused_ = refused;
     }
   }
 
@@ -81,21 +93,20 @@ class Screen {
   // Of one sample and group.
   struct Notes {
     Exponents x, dy;
-    std::atomic<std::uint64_t> met{0};  // A bit for each tap that joins two filled pixels.
+    // For each slice of the kernel, a bit for each tap that joins two filled pixels.
+    std::atomic<std::uint64_t> met[TileDepth::kMostTaps] = {};
   };
-
-  Channels channels(Index group) const { return {group * p_.group_channels, p_.group_channels}; }
 
   // Adds to `met` the taps through which a filled pixel of the input meets one of the output gradient.
   std::uint64_t meetings(const Tiling& tiling, const Peaks& x, const Peaks& dy, std::uint64_t met) const {
-    const std::uint64_t all = (std::uint64_t{1} << p_.taps()) - 1;
+    const std::uint64_t all = (std::uint64_t{1} << taps_of_slice(p_)) - 1;
     const Index height = x.rect.rows.size();
     for (Index i = 0; i < height && met != all; ++i) {
       const Index row = x.rect.rows.begin + (i + height / 2) % height;  // In the middle, no tap reads padding.
       for (Index col = x.rect.cols.begin; col < x.rect.cols.end && met != all; ++col) {
         if (!x.filled(row, col)) continue;
         const auto [rows, cols] = tiling.sources({{row, row + 1}, {col, col + 1}});
-        Index tap = p_.taps();  // The kernel is reversed.
+        Index tap = taps_of_slice(p_);  // The kernel is reversed.
         for (Index y = rows.begin; y < rows.end; ++y) {
           for (Index j = cols.begin; j < cols.end; ++j) met |= std::uint64_t{dy.filled(y, j)} << --tap;
         }
@@ -118,8 +129,9 @@ class Screen {
     return balance >= 0 ? hidden : -1;
   }
 
-  // A gap among a few peaks is mostly chance, which the sample's other values soon show by filling it.
-  static bool gap_remains(Exponents found, const View& tensor, Index sample, Channels channels) {
+  // A gap among a few peaks is mostly chance, which the sample's other values soon show by filling it. The
+  // tensor has the sample's slices for images.
+  static bool gap_remains(Exponents found, const View& tensor, Index depth, Channels channels) {
     struct Dimension {
       Index size, stride;
     } dimensions[] = {{channels.count, tensor.channel}, {tensor.height, tensor.row}, {tensor.width, tensor.pixel}};
@@ -127,9 +139,10 @@ class Screen {
     const auto [outer, middle, inner] = dimensions;
     bool open[256] = {};
     std::fill(open + found.range().begin + 1, open + found.range().end, true);
-    for (Index line = 0; line < outer.size * middle.size; ++line) {
-      Index at = sample * tensor.image + channels.first * tensor.channel + line / middle.size * outer.stride +
-                 line % middle.size * middle.stride;
+    for (Index line = 0; line < depth * outer.size * middle.size; ++line) {
+      const Index plane = line / middle.size;
+      Index at = plane / outer.size * tensor.image + channels.first * tensor.channel +
+                 plane % outer.size * outer.stride + line % middle.size * middle.stride;
       for (Index i = 0; i < inner.size; ++i, at += inner.stride) {
         const int exponent = Exponents::of(element(tensor, at));
         if (!open[exponent]) continue;

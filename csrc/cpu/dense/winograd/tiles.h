@@ -41,19 +41,57 @@ struct TileAxis {
   }
 };
 
-// The tiles of a pass. Each sheet of each sample counts as an image.
+// The depth of a volume, along which the sum is a direct one. Slices count as images, and result i reads sources i to
+// i + taps - 1. So a sample has `slots` of each: its slices, and enough empty ones to keep it from the next sample.
+struct TileDepth {
+  static constexpr Index kMostTaps = 7;
+
+  Index taps, padding, sources, results, slots;
+
+  TileDepth(const Axis& axis, bool transposed)
+      : taps(axis.kernel),
+        padding(transposed ? taps - 1 - axis.padding : axis.padding),
+        sources(axis.source_size(transposed)),
+        results(axis.result_size(transposed)),
+        slots(std::max(results, sources + padding)) {}
+};
+
+// The tiles of a pass. Each sheet of each sample counts as an image, or each slot if the layer is 3-D.
 struct Tiling {
   TileAxis down, across;
+  TileDepth deep;
 
   Index points() const { return down.points * across.points; }
   Index sheets() const { return down.sheets * across.sheets; }
-  Index sample(Index image) const { return image / sheets(); }
+  Index sample(Index image) const { return image / (sheets() * deep.slots); }
   Rect results(Rect tiles) const { return {down.results(tiles.rows), across.results(tiles.cols)}; }
   Rect sources(Rect results) const { return {down.sources(results.rows), across.sources(results.cols)}; }
-  Grid grid(Index batch, Index tiles) const { return Grid(batch * sheets(), down.count, across.count, tiles, 2); }
 
-  // The tensor with this image as its first and only one.
-  View sheet(const View& view, Index image) const {
+  // A region transforms the slices of its halo again, so it should have many of its own.
+  Grid grid(Index batch, Index tiles) const {
+    const Index least_rows = deep.taps > 1 ? 1 : 2, least_slices = std::max<Index>(4 * (deep.taps - 1), 1);
+    return Grid(batch * sheets(), down.count, across.count, tiles, least_rows, deep.results, least_slices);
+  }
+  // The images of a region of that grid.
+  Region images_of(const Region& region) const {
+    if (region.images.empty()) return region;
+    const auto [samples, rect, slices] = region;
+    return {{samples.begin * deep.slots + slices.begin, (samples.end - 1) * deep.slots + slices.end}, rect};
+  }
+  Span sources(Span images) const { return {images.begin, images.end + (deep.taps - 1) * !images.empty()}; }
+
+  // The result, or the source, with this image as its first and only one.
+  View result(const View& view, Index image) const { return sheet(view, image, 0, deep.results); }
+  View source(const View& view, Index image) const { return sheet(view, image, deep.padding, deep.sources); }
+
+ private:
+  View sheet(const View& view, Index image, Index padding, Index depth) const {
+    if (deep.slots * deep.taps > 1) {
+      const Index slice = image % deep.slots - padding;
+      View part = view.slices_of(image / deep.slots, slice);
+      if (slice < 0 || slice >= depth) part.height = 0;
+      return part;
+    }
     if (down.dilation * across.dilation == 1) return view.shifted(image * view.image);
     const Index y = image / across.sheets % down.sheets, x = image % across.sheets;
     View part = view.shifted(sample(image) * view.image + y * view.row + x * view.pixel);
@@ -71,13 +109,14 @@ class TileRows {
     if (tiling.down.after == 0 && tiling.across.after == 0) {  // Every tile needs every point.
       for (int tile = 0; tile < size(); ++tile)
         rows_[tile] = {{{tile, tile, tile}, {tile, tile, tile}, {tile, tile, tile}}};
-      for (auto& counts : counts_) std::fill_n(counts, 3, size());
+      for (int a = 0; a < 3; ++a) std::fill_n(counts_[a], 3, size()), std::fill_n(each_[a], 3, region.rect.area());
       return;
     }
     for (int a = 0; a < 3; ++a) {
       for (int b = 0; b < 3; ++b) {
         const Rect needed{tiling.down.needing(a, region.rect.rows), tiling.across.needing(b, region.rect.cols)};
-        const int count = counts_[a][b] = region.images.size() * needed.rows.size() * needed.cols.size();
+        each_[a][b] = needed.area();
+        const int count = counts_[a][b] = region.images.size() * each_[a][b];
         int next = 0, tile = 0;
         for (Index image = region.images.begin; image < region.images.end; ++image) {
           for (Index y = region.rect.rows.begin; y < region.rect.rows.end; ++y) {
@@ -95,6 +134,8 @@ class TileRows {
 
   Index size() const { return rows_.size(); }
   Index count(int row_kind, int col_kind) const { return counts_[row_kind][col_kind]; }
+  // The rows of one image, which follow each other.
+  Index each(int row_kind, int col_kind) const { return each_[row_kind][col_kind]; }
 
   // Calls `f(rows, y, x)` for each tile of one image, with its row for each kind of point and its first result.
   template <class F>
@@ -111,7 +152,7 @@ class TileRows {
     int of[3][3];
   };
   std::vector<Rows> rows_;
-  int counts_[3][3];
+  int counts_[3][3], each_[3][3];
 };
 
 // Values at the points, as [point][row][channel].
