@@ -26,7 +26,7 @@ from benchmarks.sweep.steps import time_choices
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.cpu import onednn, rule
 
-# For each kind of `masked`, the most shapes whose passes are timed: with a close forward pass, and with another.
+# For each kind of `masked` and each rank, the most shapes whose passes are timed: with a close forward pass, and with another.
 MAX_NEAR, MAX_FAR = 250, 80
 LARGE_ELEMENTS = 8e6
 
@@ -44,10 +44,10 @@ def dumps(table: rule.Table) -> str:
 
 def informative(drawn: Iterable[Shape]) -> Iterator[Shape]:
     """Favour the rare kinds of layer, and those on which `masked` is not far behind."""
-    seen: Counter[tuple[str, bool]] = Counter()
+    seen: Counter[tuple[str, bool, int]] = Counter()
     for shape in drawn:
         ours, masked = compare(shape._replace(training=False))
-        group = (onednn.kind(shape.problem()), masked < CLOSE * ours)
+        group = (onednn.kind(shape.problem()), masked < CLOSE * ours, len(shape.size))
         seen[group] += 1
         if seen[group] <= (MAX_NEAR if group[1] else MAX_FAR):
             yield shape

@@ -1,4 +1,4 @@
-// A 3-D layer as a sum over its depth taps of 2-D convolutions, by any 2-D algorithm.
+// A 3-D layer as a sum over its depth taps of 2-D convolutions, for algorithms that know no depth.
 //
 // The result is made in chunks of slices. For each depth tap, the slices of a chunk that read no padding are the batch
 // of one 2-D call. The calls' results are then added in float32, while they are still in a cache, and rounded once. A
