@@ -26,7 +26,8 @@ from benchmarks.sweep.steps import time_choices
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.cpu import onednn, rule
 
-# For each kind of `masked` and each rank, the most shapes whose passes are timed: with a close forward pass, and with another.
+# For each kind of `masked` and each rank, the most shapes whose passes are timed: with a close forward pass, and
+# with another.
 MAX_NEAR, MAX_FAR = 250, 80
 LARGE_ELEMENTS = 8e6
 

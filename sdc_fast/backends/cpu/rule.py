@@ -26,6 +26,9 @@ from sdc_fast.backends.ranks import planar
 Times = tuple[float, ...]
 # Matrix units multiply 16-bit numbers up to this many times as fast as the processor that the prices come from.
 _UNMEASURED_GAIN = 8
+# Each trait's lead is fitted to many layers, but their product to few. It counts as no less than this, on a usual layer
+# and on an odd one.
+_LEAST_LEAD, _LEAST_ODD_LEAD = 1.0, 1.15
 
 
 class Table(TypedDict):
@@ -142,6 +145,7 @@ def pays(problem: Problem, needs: Needs) -> bool:
         return True
     (ours, masked), overheads = compare(problem, needs), table()["overheads"]
     lead = math.prod(table()["leads"].get(trait, 1) for trait in traits(problem, needs))
+    lead = max(lead, _LEAST_ODD_LEAD if oddities(problem) else _LEAST_LEAD)
     return (ours + overheads["cpu"][any(needs)]) * lead < masked + overheads["masked"][any(needs)]
 
 

@@ -1,6 +1,7 @@
 """The algorithms of csrc/cpu/volume, and the work that each does.
 
-`direct` takes a volume as it is, and `winograd` most. A 2-D algorithm that runs on slices keeps its name, and so its prices.
+`direct` takes a volume as it is, and `winograd` most. A 2-D algorithm that runs on slices keeps its name, and so its
+prices.
 """
 
 import math

@@ -78,6 +78,21 @@ def test_the_kernels_evaluate_convnexts_layers(channels, size):
     assert cpu.pays(problem_of(case)._replace(whole=True), FORWARD_ONLY)
 
 
+@on_x86
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_a_strided_layer_trains_on_the_kernels_which_skip_its_dead_taps(layout):
+    assert cpu.pays(problem_of(LAYER.but(channels=256, filters=256, stride=2, layout=layout)), STEP)
+
+
+def test_no_fitted_lead_gives_the_kernels_a_layer_that_they_are_estimated_to_lose():
+    with (
+        mock.patch.object(rule, "compare", lambda problem, needs: (1.1e6, 1e6)),
+        mock.patch.object(rule, "traits", lambda problem, needs: ["lucky"]),
+        mock.patch.dict(rule.table()["leads"], lucky=0.5),
+    ):
+        assert not cpu.pays(problem_of(LAYER), STEP)
+
+
 def test_onednn_keeps_a_matrix_product_unless_each_sample_has_its_own_radii():
     case = Case(rank=3, channels=8, filters=319, size=15, kernel=1, padding=0, layout="channels_last")
     assert not cpu.pays(problem_of(case), FORWARD_ONLY)
