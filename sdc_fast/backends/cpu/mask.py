@@ -46,9 +46,10 @@ def _bind(name: str, problem: Problem, source: torch.dtype, target: torch.dtype)
     kinds = (DTYPES.index(source), DTYPES.index(target), problem.per == "connection")
     fixed = (*kinds, *shape[:2], problem.taps, problem.outer_ring)
     threads: Callable[[], int] = torch.get_num_threads if math.prod(shape) >= _WEIGHTS_FOR_THREADS else lambda: 1
+    pointwise = problem.taps == 1  # Both layouts are then the same, and channels-last fills the lanes.
 
     def run(tensor: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
-        tensor, channels_last = admit(tensor), False
+        tensor, channels_last = admit(tensor), pointwise
         if not tensor.is_contiguous():
             channels_last = tensor.is_contiguous(memory_format=last)
             tensor = tensor if channels_last else tensor.contiguous()

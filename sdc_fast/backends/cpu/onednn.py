@@ -31,6 +31,8 @@ def kind(problem: Problem) -> str:
     if p.group_channels == 1 < min(p.groups, p.group_filters):
         return "masked multiplied"  # A depthwise layer with several filters a channel.
     layer = "dense" if p.groups == 1 else "depthwise" if p.group_channels == p.group_filters == 1 else "grouped"
+    if layer == "grouped" and p.taps == 1 and not (p.channels_last or has_narrow_products(p)):
+        return "masked grouped pointwise"  # Matrix products on the planes as they lie, with nothing to unfold.
     layout = "3-D" if p.rank == 3 else "channels-last" if p.channels_last else "contiguous"
     return f"masked {layer} {layout}{' 16-bit' * (has_narrow_products(p) and (p.rank < 3 or p.groups == 1))}"
 
