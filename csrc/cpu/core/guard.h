@@ -79,7 +79,7 @@ inline bool has_idle_tap(const Problem& p, Span filters, Index outermost = INT_M
   for (Index slice = 0; slice < p.deep.kernel; ++slice) {
     for (Index row = 0; row < p.down.kernel; ++row) {
       for (Index col = 0; col < p.across.kernel; ++col) {
-        const Index ring = std::max(p.deep.ring(slice), p.ring(row, col));
+        const Index ring = p.ring(slice, row, col);
         if (ring <= outermost && !used(p.tap(slice, row, col), ring)) return true;
       }
     }

@@ -29,6 +29,7 @@ struct Layer {
   }
   Index outer_ring() const { return (std::max({deep.kernel, down.kernel, across.kernel}) - 1) / 2; }
   Index ring(Index row, Index col) const { return std::max(down.ring(row), across.ring(col)); }
+  Index ring(Index slice, Index row, Index col) const { return std::max(deep.ring(slice), ring(row, col)); }
   Index live_taps(Index radius) const {
     return deep.window(radius).size() * down.window(radius).size() * across.window(radius).size();
   }
@@ -103,7 +104,7 @@ class Taps {
     for (Index slice = 0; slice < p.deep.kernel; ++slice) {
       for (Index row = 0; row < p.down.kernel; ++row) {
         for (Index col = 0; col < p.across.kernel; ++col) {
-          const int ring = std::max(p.deep.ring(slice), p.ring(row, col));
+          const int ring = p.ring(slice, row, col);
           taps_.push_back({ring, p.scale ? p.scale[ring] : 1.0f});
         }
       }

@@ -37,7 +37,7 @@ class Kernels {
 
   // A last block that is not full cannot be used where it lies in the maps. If it `overlaps`, it starts so early that
   // it is full, and repeats some groups of the block before. The groups must then be consecutive.
-  Kernels(const Problem& problem, const Taps& taps, Channels groups, bool overlaps = false)
+  Kernels(const Problem& problem, const Taps& taps, Channels groups, bool overlaps)
       : kernel(problem.taps() * kLanes),
         filter(floats_of_filter(problem)),
         block(floats_of_block(problem)),

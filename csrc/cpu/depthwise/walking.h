@@ -310,7 +310,8 @@ class Walker {
         rotate<1>(sums, load(bias));
         for_each_product<Rows>(
             x, [&](Vec source, int i, int open, int tap) SDC_LAMBDA { sums[i][open] += weights[tap] * source; });
-        y.write_column<T, Rows, (Rows > kLowBand && Stride == 1)>(w.streams, [&](int i) SDC_LAMBDA { return sums[i][kOpen - 1]; });
+        y.write_column<T, Rows, (Rows > kLowBand && Stride == 1)>(w.streams,
+                                                                  [&](int i) SDC_LAMBDA { return sums[i][kOpen - 1]; });
       }
     });
   }

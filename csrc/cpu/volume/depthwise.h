@@ -150,8 +150,7 @@ class Task {
         weights_({with_weights, k.floats()}),
         selected_({with_weights && p.per == Per::kSample, k.floats()}),
         with_weights_(with_weights),
-        fetches_(p.batch * p.groups * p.x.element_bytes() * (size_of(p.x, p.deep.in) + size_of(p.y, p.deep.out)) >=
-                 kFetchedBytes),
+        fetches_(p.batch * p.groups * p.x.element_bytes() * (p.volume(true) + p.volume(false)) >= kFetchedBytes),
         radii_(k.blocks()) {
     if (with_weights) k.load(weights_);
   }
@@ -230,8 +229,6 @@ class Task {
  private:
   // Smaller volumes are likely to be in a cache already, and then prefetching them only costs time.
   static constexpr Index kFetchedBytes = 24 << 20;
-
-  static Index size_of(const View& view, Index depth) { return depth * view.height * view.width; }
 
   // Finds each block's largest radius in this sample, and returns the sample's kernels.
   float* enter(Index sample) {

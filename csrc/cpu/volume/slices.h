@@ -12,7 +12,7 @@ namespace sdc::slices {
 // Whether each sample has radii of its own and enough pixels to repay calls of its own, which skip its dead rings.
 inline bool separates_samples(const Layer& l) {
   constexpr double kFewPixels = 512;
-  return l.per == Per::kSample && double(l.deep.out) * l.down.out * l.across.out > kFewPixels;
+  return l.per == Per::kSample && l.volume(false) > kFewPixels;
 }
 
 // The layer that each 2-D call runs.
