@@ -14,7 +14,7 @@ from sdc_fast.nn.sdconv import SDConv1d, SDConv2d, SDConv3d
 from sdc_fast.nn.summary import summary
 from sdc_fast.rings import expected_weight, sample_radius
 
-__version__ = "0.2.3"
+__version__ = "0.2.4"
 
 __all__ = [
     "MixConv2d",

@@ -169,10 +169,10 @@ def live_taps(radius, weight_shape):
 
 def operands(case, device="cpu", positive=False):
     """Make the case's tensors. Weights that no sample uses are NaN."""
-    generator = torch.Generator().manual_seed(case.seed)
+    generator, drawn_on = torch.Generator().manual_seed(case.seed), "meta" if device == "meta" else "cpu"
 
     def normal(*shape, mean=0.0):
-        values = torch.randn(shape, generator=generator, dtype=torch.float64) + mean
+        values = torch.randn(shape, generator=generator, dtype=torch.float64, device=drawn_on) + mean
         return (values.abs() if positive else values).to(device, case.dtype)
 
     rings, count = outer_ring(case.kernel) + 1, math.prod(case.radius_shape)
@@ -431,3 +431,32 @@ def random_case(rng, small=False, rank=2, **fixed):
     margin = 6 if small else {1: 300, 2: 18, 3: 8}[rank]
     fields.setdefault("size", tuple(max(1, size) + rng.randint(0, margin) for size in least))
     return Case(**fields, rank=rank)
+
+
+def large_case(rng, case, multiplications=2e8):
+    """Give a case random widths, maps and a batch of up to real sizes, at which kernels divide their work otherwise."""
+
+    def spread(high):
+        return round(high ** math.sqrt(rng.random()))
+
+    def width(high):
+        return spread(high) if rng.random() < 0.5 else 8 * spread(high // 8)
+
+    kernel, dilation, padding = map(case.axes, (case.kernel, case.dilation, case.padding))
+    least = [max(d * (k - 1) + 1 - 2 * p, 1) for k, d, p in zip(kernel, dilation, padding, strict=True)]
+    depth, multiplier = case.channels // case.groups, case.filters // case.groups
+    if case.groups == 1:
+        groups, channels, filters = 1, width(640), width(640)
+    elif depth == 1:
+        groups, channels, filters = width(1536), 1, multiplier
+    else:
+        groups, channels, filters = 1 + spread(32), spread(64), spread(64)
+    sizes = [spread(128), *(spread({1: 8000, 2: 300, 3: 48}[case.rank]) for _ in least)]
+    # A float64 element costs the reference as much as some 30 multiplications.
+    pixel = groups * (channels * filters * math.prod(kernel) / math.prod(case.axes(case.stride)))
+    pixel += 30 * groups * (channels + filters)
+    while max(sizes) > 1 and pixel * math.prod(sizes) > multiplications:
+        axis = rng.randrange(len(sizes))
+        sizes[axis] = max(sizes[axis] * 2 // 3, 1)
+    size = tuple(map(max, least, sizes[1:]))
+    return case.but(batch=sizes[0], channels=groups * channels, filters=groups * filters, groups=groups, size=size)

@@ -34,6 +34,14 @@ def test_random_problems_match_the_reference(backend, device, require, three_dim
 
 
 @pytest.mark.parametrize("seed", range(8))
+def test_layers_of_real_sizes_match_the_reference(seed):
+    rng = random.Random(seed)
+    for rank in (1, 2, 2, 2, 3):
+        case = harness.large_case(rng, extremes.random_case(rng, rank), 5e7)
+        harness.check_variants("cpu", harness.acceptable("cpu", case, "cpu"))
+
+
+@pytest.mark.parametrize("seed", range(8))
 def test_sparse_and_wide_ranging_data_come_out_as_from_a_direct_sum(seed):
     rng = random.Random(seed)
     for _ in range(15):

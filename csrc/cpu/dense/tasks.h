@@ -92,12 +92,13 @@ struct GradientBlock {
 
 // Runs `task(block, regions, sums)` over a weight gradient: blocks of at most `side` channels by `side` filters,
 // each summed over one or more ranges of the regions. The task overwrites `sums`, as far as taps are live. With
-// `all_steps`, and a side that allows it, only the panels are divided.
+// `all_steps` only the panels are divided, whatever the side.
 template <class Task>
 void for_each_gradient_block(const Dense& d, const Grid& grid, Index side, bool all_steps, Task task) {
   const Problem& p = d.p;
   const Index step_blocks = ceil_div(d.depth, kPanel), side_panels = std::max<Index>(side / kPanel, 1);
-  Index step_parts = ceil_div(step_blocks, side_panels), panel_parts = ceil_div(d.panels(), side_panels);
+  Index step_parts = all_steps ? 1 : ceil_div(step_blocks, side_panels);
+  Index panel_parts = ceil_div(d.panels(), side_panels);
   Index splits = ceil_div(grid.count(), kRegionsPerSum);
   // More ranges cost less than smaller blocks do.
   const auto blocks = [&] { return p.groups * step_parts * panel_parts; };

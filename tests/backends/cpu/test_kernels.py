@@ -34,6 +34,21 @@ def test_long_sums_and_large_means_stay_within_tolerance(case, mean, kernel):
     assert "winograd" in harness.check_variants("cpu", case.but(kernel=kernel, padding=padding, mean=mean))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=8, channels=112, filters=144, size=28),
+        Case(batch=8, channels=80, filters=200, size=28, layout="channels_last"),
+        Case(rank=1, batch=38, channels=120, filters=136, size=33),
+        Case(rank=3, batch=2, channels=72, filters=226, size=(8, 20, 20)),
+    ],
+    ids=repr,
+)
+def test_winograd_makes_both_gradients_in_one_pass_with_all_the_filters(case):
+    """These have a few more filters than the whole panels of one block of the weight gradient."""
+    harness.check("cpu", case, "winograd")
+
+
 @pytest.mark.parametrize("groups", [1, 8])
 def test_equal_terms_whose_errors_do_not_cancel_stay_within_tolerance(groups):
     case = Case(batch=16, channels=8, filters=8, groups=groups, size=160, radius=1)
