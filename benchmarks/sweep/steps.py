@@ -1,6 +1,7 @@
 """Times a whole call of a layer, as a user makes it, beside the baseline."""
 
 import functools
+from collections import deque
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from benchmarks.sweep.shapes import MAX_ELEMENTS, Shape
 SECONDS = 0.03
 # A shape within this share of the floor is timed again, for longer, and on several copies of its tensors: where they
 # lie in memory moves a time by up to a tenth, even between two layers that run the same code.
-DOUBTFUL, RETIME_SECONDS, COPIES = 0.92, 0.1, 5
+DOUBTFUL, RETIME_SECONDS = 0.92, 0.1
+# Copies are added until so many more lie on one side of the floor than on the other, or there are this many.
+MAJORITY, MAX_COPIES = 5, 25
 # Only a gross difference is looked for: the baseline rounds each mask, and each partial sum, to its dtype.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.2, "float16": 0.05}
 
@@ -65,9 +68,14 @@ def _time(shape: Shape, backend: str, steps: dict[str, Step], min_rounds: int) -
     times = _medians(steps, backend, SECONDS, min_rounds)
     if holds_floor(times[backend], DOUBTFUL * times["baseline"]):
         return times
-    copies = [_steps(shape, backend) for _ in range(COPIES)]
-    trials = [_medians(copy, backend, RETIME_SECONDS, 4) for copy in copies]
-    return sorted(trials, key=lambda trial: trial[backend] / trial["baseline"])[COPIES // 2]
+    copies: deque[dict[str, Step]] = deque(maxlen=MAJORITY)  # While these live, a new copy lies elsewhere.
+    trials: list[dict[str, float]] = []
+    balance = 0
+    while abs(balance) < MAJORITY and len(trials) < MAX_COPIES:
+        copies.append(_steps(shape, backend))
+        trials.append(_medians(copies[-1], backend, RETIME_SECONDS, 4))
+        balance += 1 if holds_floor(trials[-1][backend], trials[-1]["baseline"]) else -1
+    return sorted(trials, key=lambda trial: trial[backend] / trial["baseline"])[len(trials) // 2]
 
 
 def time_step(shape: Shape) -> dict[str, float]:

@@ -47,10 +47,20 @@ def test_retiming_takes_only_shapes_that_are_missing_or_below_the_floor(tmp_path
     assert clock.call_count == 1
 
 
-def test_a_doubtful_shape_gets_the_median_of_its_copies(small_shapes):
-    trials = [{"cpu": ours, "baseline": 1.0} for ours in (9.0, 0.5, 3.0, 1.2, 0.9, 2.0)]
-    with mock.patch.object(steps, "_medians", side_effect=trials):
-        assert steps.time_choices(next(shapes.shapes(0, 1))) == {"cpu": 1.2, "baseline": 1.0}
+@pytest.mark.parametrize(
+    ("copies", "median"),
+    [
+        ((3.0, 1.2, 1.1, 2.0, 1.5), 1.5),
+        ((0.5, 3.0, 1.2, 1.1, 2.0, 1.5, 1.3), 1.3),
+        ((3.0, 0.9, 0.8, 1.0, 0.7, 0.6, 0.5), 0.8),
+        ((0.5, 2.0) * 12 + (1.1,), 1.1),
+    ],
+)
+def test_a_doubtful_shape_gets_the_median_of_as_many_copies_as_it_takes_to_decide(small_shapes, copies, median):
+    trials = [{"cpu": ours, "baseline": 1.0} for ours in (9.0, *copies)]
+    with mock.patch.object(steps, "_medians", side_effect=trials) as medians:
+        assert steps.time_choices(next(shapes.shapes(0, 1))) == {"cpu": median, "baseline": 1.0}
+    assert medians.call_count == len(trials)
 
 
 def test_the_shapes_reach_every_kind_of_layer_and_call():
