@@ -54,8 +54,9 @@ class WinogradPlan : public Plan {
         exact_(false) {}
 
   static bool takes(const Layer& layer) {
+    // A tap that reads nothing but padding would still add its rounding errors to the results.
     const auto suits = [](const Axis& axis) {
-      return axis.stride == 1 && (axis.kernel == 1 || axis.padding % axis.dilation == 0);
+      return axis.stride == 1 && (axis.kernel == 1 || (axis.padding % axis.dilation == 0 && axis.out > axis.padding));
     };
     // A filter without its outer ring must skip the outermost points of every slice.
     const Axis &down = layer.down, &across = layer.across, &deep = layer.deep;

@@ -55,7 +55,8 @@ def counts(problem: Problem, work: Work) -> Counts:
 
 def _suits_winograd(p: Problem) -> bool:
     """Mirrors `WinogradPlan::takes`."""
-    aligned = all(k == 1 or pad % d == 0 for k, pad, d in zip(p.kernel_size, p.padding, p.dilation, strict=True))
+    axes = list(zip(p.kernel_size, p.padding, p.dilation, p.out_size, strict=True))[-2:]
+    aligned = all(k == 1 or (pad % d == 0 and out > pad) for k, pad, d, out in axes)
     rounds_once = not _has_inner_pass(p) or p.dtype == torch.float32
     plain = max(p.dilation) == 1 and p.per != "sample"
     suits_depth = p.rank == 2 or (plain and p.padding[0] < p.kernel_size[0] <= min(p.kernel_size[1:]))

@@ -68,12 +68,10 @@ class GradientPass : Pass {
         if (!weights) expect_tiles(ahead, d_.p.x, next, first_panel);
       });
     }
-    const std::uint64_t reaching = taps_that_reach(d_.p);
-    for (Index i = 0; i < panels * taps; ++i) {
-      float* tap = kernels + i * stride;
-      if (!(reaching >> i % taps_of_slice(d_.p) & 1)) std::fill_n(tap, stride, 0.0f);
-      for (Index at = 0; centre_floats && i % taps == taps / 2 && at < stride; at += kLanes) {
-        store(tap + at, load(tap + at) + load(of_centres + i / taps * stride + at));
+    for (Index i = 0; centre_floats && i < panels; ++i) {
+      float* centre = kernels + (i * taps + taps / 2) * stride;
+      for (Index at = 0; at < stride; at += kLanes) {
+        store(centre + at, load(centre + at) + load(of_centres + i * stride + at));
       }
     }
   }

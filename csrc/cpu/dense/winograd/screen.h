@@ -10,18 +10,6 @@ namespace sdc::winograd {
 
 inline Index taps_of_slice(const Layer& l) { return l.down.kernel * l.across.kernel; }
 
-// A bit for each tap of a kernel's slice that reads something other than padding.
-inline std::uint64_t taps_that_reach(const Layer& l) {
-  const Phase down = l.down.forward({0, l.down.out}), across = l.across.forward({0, l.across.out});
-  std::uint64_t taps = 0;
-  for (Index tap = 0; tap < taps_of_slice(l); ++tap) {
-    const bool reaches = !down.results_within(tap / l.across.kernel, {0, l.down.in}).empty() &&
-                         !across.results_within(tap % l.across.kernel, {0, l.across.in}).empty();
-    taps |= std::uint64_t{reaches} << tap;
-  }
-  return taps;
-}
-
 // What of one call the direct kernel must do. The verdicts do not depend on the order of the tasks.
 class Screen {
  public:
@@ -73,7 +61,6 @@ class Screen {
   // Judges the notes. Where both operands have values and a tap joins none of them, as with a no-data value on an
   // empty map, that tap must get exactly nothing from the sample.
   void finish() {
-    const std::uint64_t possible = taps_that_reach(p_);
     const Phase deep = p_.deep.forward({0, p_.deep.out});
     for (Index i = 0; i < p_.batch * p_.groups && !refuses_weight_gradient(); ++i) {
       const Notes& notes = notes_[i];
@@ -81,7 +68,7 @@ class Screen {
       if (notes.x.range().empty() || notes.dy.range().empty()) continue;
       bool refused = has_gap(notes.x, false, sample, group) || has_gap(notes.dy, true, sample, group);
       for (Index slice = 0; slice < p_.deep.kernel; ++slice) {
-        refused |= ~notes.met[slice] & possible && !deep.results_within(slice, {0, p_.deep.in}).empty();
+        refused |= notes.met[slice] != all_taps() && !deep.results_within(slice, {0, p_.deep.in}).empty();
       }
       weight_gradient_refused_ = refused;
     }
@@ -97,9 +84,11 @@ class Screen {
     std::atomic<std::uint64_t> met[TileDepth::kMostTaps] = {};
   };
 
+  std::uint64_t all_taps() const { return (std::uint64_t{1} << taps_of_slice(p_)) - 1; }
+
   // Adds to `met` the taps through which a filled pixel of the input meets one of the output gradient.
   std::uint64_t meetings(const Tiling& tiling, const Peaks& x, const Peaks& dy, std::uint64_t met) const {
-    const std::uint64_t all = (std::uint64_t{1} << taps_of_slice(p_)) - 1;
+    const std::uint64_t all = all_taps();
     const Index height = x.rect.rows.size();
     for (Index i = 0; i < height && met != all; ++i) {
       const Index row = x.rect.rows.begin + (i + height / 2) % height;  // In the middle, no tap reads padding.
