@@ -29,18 +29,21 @@ void mask(const MaskCall& call, const Source* source, Target* target) {
   const float* levels = reinterpret_cast<const float*>(call.levels);
   const float *cutoffs = reinterpret_cast<const float*>(call.rings), *factors = cutoffs + call.outer_ring + 1;
   const Index* ring = reinterpret_cast<const Index*>(call.ring_of_tap);
-  // Channels-first, each connection may count as a filter of one channel.
-  const bool as_filters = call.per_connection && !call.channels_last;
-  const Index filters = call.filters * (as_filters ? call.channels : 1), channels = as_filters ? 1 : call.channels;
+  // With one tap or one channel both layouts are the same, and the other number fills the lanes.
+  const bool channels_last = call.taps == 1 || (call.channels_last && call.channels > 1);
+  // Channels-first, each connection may count as a filter of one channel. Filters of one weight count as connections.
+  const bool as_filters = call.per_connection && !channels_last, as_connections = call.channels * call.taps == 1;
+  const Index filters = as_connections ? 1 : call.filters * (as_filters ? call.channels : 1);
+  const Index channels = as_connections ? call.filters : as_filters ? 1 : call.channels;
   const Index taps = call.taps, length = channels * taps, share = ceil_div(filters, call.threads);
   // Channels-first, the taps in the lanes repeat after this many elements.
-  const Index period = call.channels_last ? 0 : round_up(std::min<Index>(kLanes, channels) * taps, kLanes);
+  const Index period = channels_last ? 0 : round_up(std::min<Index>(kLanes, channels) * taps, kLanes);
   const Scratch scratch({2, period + 1});
   float* const pattern = scratch;
   for (Index i = 0, tap = 0; i < period; ++i, tap = tap + 1 < taps ? tap + 1 : 0) {
     pattern[i] = cutoffs[ring[tap]], pattern[period + i] = factors[ring[tap]];
   }
-  parallel_for(call.threads, ceil_div(filters, share), [=, varies = call.per_connection](Index task) {
+  parallel_for(call.threads, ceil_div(filters, share), [=, varies = call.per_connection || as_connections](Index task) {
     for (Index filter = task * share; filter < std::min((task + 1) * share, filters); ++filter) {
       const Source* from = source + filter * length;
       Target* to = target + filter * length;

@@ -75,7 +75,7 @@ def plan_backward(problem: Problem, picks: Picks, needs: Needs) -> Backward:
 def _bind_forward(problem: Problem, variant: str, mend: Callable[..., None] | None = None) -> Forward:
     """``mend`` gets the result and the operands if the arithmetic overflowed."""
     launch, threads = functools.partial(extension().forward, _plan(problem, variant)), thread_counter(problem)
-    new_y, usual = allocator(problem, problem.output_shape), _usual_strides(problem)
+    new_y, usual = allocator(problem, problem.output_shape), usual_strides(problem)
 
     def forward(x: Tensor, w: Tensor, bias: Tensor | None, levels: Tensor, rings: RingTable) -> Tensor:
         y, w_strides = new_y(), w.stride()
@@ -106,7 +106,7 @@ def _bind_backward(problem: Problem, variant: str, needs: Needs, mend: Callable[
     new_dx = allocator(problem, problem.input_shape) if needs[0] else None
     new_dw = allocator(problem, problem.weight_shape) if needs[1] else None
     new_db = allocator(problem, (problem.out_channels,)) if needs[2] and sums_bias else None
-    usual = _usual_strides(problem)
+    usual = usual_strides(problem)
 
     def backward(dy: Tensor, x: Tensor, w: Tensor, levels: Tensor, rings: RingTable) -> Gradients:
         dx, dw, db = new_dx() if new_dx else None, new_dw() if new_dw else None, new_db() if new_db else None
@@ -143,7 +143,7 @@ def _plan(problem: Problem, variant: str) -> object:
     return extension().plan(volumes.algorithm(p, variant), *kinds, *sizes, *down, *across, *deep)
 
 
-def _usual_strides(problem: Problem) -> list[tuple[int, ...]]:
+def usual_strides(problem: Problem) -> list[tuple[int, ...]]:
     """Return a weight's strides channels-first and channels-last. Both have a kernel's taps one stride apart."""
     kernel, channels = problem.kernel_size, problem.group_channels
     steps = [math.prod(kernel[axis + 1 :]) for axis in range(problem.rank)]

@@ -4,7 +4,6 @@ Plain operations take two passes each way, and four for a 16-bit weight, which t
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from sdc_fast._core.levels import RingTable, rings_of_taps
 from sdc_fast._core.problem import Problem
 from sdc_fast._core.watchers import is_traced
 from sdc_fast.backends import masked
-from sdc_fast.backends.cpu.launch import DTYPES, extension
+from sdc_fast.backends.cpu.launch import DTYPES, extension, usual_strides
 
 # torch shares an elementwise operation among its threads from this many elements on.
 _WEIGHTS_FOR_THREADS = 2**15
@@ -39,23 +38,25 @@ def plan(problem: Problem, weight_dtype: torch.dtype) -> masked.Mask:
 
 
 def _bind(name: str, problem: Problem, source: torch.dtype, target: torch.dtype) -> masked.Mask:
-    """Levels and tables must have passed their gates."""
-    shape, launch = problem.weight_shape, extension().mask
-    admit, last = Gate(name, shape, source, problem.device), problem._replace(channels_last=True).memory_format
+    """Levels and tables must have passed their gates. A call runs on cold caches, where each further step counts."""
+    shape, launch, admit = (
+        problem.weight_shape,
+        extension().mask,
+        Gate(name, problem.weight_shape, source, problem.device),
+    )
     ring_of_tap = rings_of_taps(problem.kernel_size, problem.device)
     kinds = (DTYPES.index(source), DTYPES.index(target), problem.per == "connection")
     fixed = (*kinds, *shape[:2], problem.taps, problem.outer_ring)
-    threads: Callable[[], int] = torch.get_num_threads if math.prod(shape) >= _WEIGHTS_FOR_THREADS else lambda: 1
-    pointwise = problem.taps == 1  # Both layouts are then the same, and channels-last fills the lanes.
+    shared, (first, last) = math.prod(shape) >= _WEIGHTS_FOR_THREADS, usual_strides(problem)
 
     def run(tensor: Tensor, levels: Tensor, rings: RingTable) -> Tensor:
-        tensor, channels_last = admit(tensor), pointwise
-        if not tensor.is_contiguous():
-            channels_last = tensor.is_contiguous(memory_format=last)
-            tensor = tensor if channels_last else tensor.contiguous()
-        result = empty_on_cpu(shape, tensor.stride(), target)
+        tensor = admit(tensor)
+        strides = tensor.stride()
+        if strides != first and strides != last:
+            tensor, strides = tensor.contiguous(), first
+        result, threads = empty_on_cpu(shape, strides, target), torch.get_num_threads() if shared else 1
         radii = (levels.data_ptr(), rings.values.data_ptr(), ring_of_tap.data_ptr())
-        launch(threads(), *radii, tensor.data_ptr(), result.data_ptr(), channels_last, *fixed)
+        launch(threads, *radii, tensor.data_ptr(), result.data_ptr(), strides != first, *fixed)
         return result
 
     return run

@@ -39,6 +39,7 @@ def both_ways(case, weight_dtype=torch.float32):
         CASE.but(rank=1, size=9, kernel=7),
         CASE.but(rank=3, size=4, kernel=3),
         CASE.but(kernel=1),
+        CASE.but(channels=37, filters=37, groups=37, kernel=1),
         CASE.but(kernel=1, per="connection"),
         Case(channels=70, filters=67),
     ],
