@@ -194,7 +194,7 @@ inline Rect part_inside(const View& view, const Window& w) {
 inline void load_planes(const View& view, const Window& w, Planes planes) {
   const Rect inside = part_inside(view, w);
   const Index rows = inside.cols.empty() ? 0 : inside.rows.size(), end = w.height * planes.pitch;
-  for (Index channel = 0; channel < w.channels.size(); ++channel) {
+  for (Index channel = 0; inside.area() < end && channel < w.channels.size(); ++channel) {
     float* const plane = planes.data + channel * planes.plane;
     Index at = 0;
     for (Index y = 0, row = inside.rows.begin * planes.pitch; y < rows; ++y, row += planes.pitch) {
