@@ -43,6 +43,7 @@ struct Division {
   Grid grid;
   bool packs_ahead;  // Every panel is packed first, and a task takes them all.
   Index parts = 1;   // Otherwise there are few regions, and tasks divide the panels and pack them as they go.
+  Index bundle = 1;  // So many groups of a region go to one thread.
 
   // `pack_cost` is what it costs a task to pack one connection, counted in copies of one channel of one position, or 0
   // to pack ahead.
@@ -52,7 +53,12 @@ struct Division {
     const double ideal = std::sqrt(pack_cost * p.threads * width / (p.groups * grid.positions()));
     const Index most = p.threads / std::gcd(p.threads, grid.count() * p.groups);
     while (parts < std::min(most, ceil_div(width, kPanel)) && (parts < ideal || most % parts)) ++parts;
-    grid.balance(p.threads, p.groups * parts);
+    // Threads that wrote different groups of the same channels-last pixels would pass cache lines back and forth.
+    const View& result = transposed ? p.dx : p.y;
+    const bool shares_lines = result.interleaved() && width * result.element_bytes() % (kLineFloats * sizeof(float));
+    const bool many_images = p.batch >= (p.batch % p.threads ? 3 : 2) * p.threads;
+    if (shares_lines && p.groups > 1 && many_images) bundle = p.groups, parts = 1;
+    grid.balance(p.threads, p.groups / bundle * parts);
   }
 };
 
@@ -60,12 +66,12 @@ struct Division {
 // the same thread most likely takes afterwards.
 template <class Pack, class Start>
 void for_each_task(const Dense& d, const Division& s, Index panel_floats, Pack pack, Start start) {
-  const Index threads = d.p.threads, groups = d.p.groups, count = s.grid.count() * groups * s.parts;
+  const Index threads = d.p.threads, groups = d.p.groups, count = s.grid.count() * groups / s.bundle * s.parts;
   const Index part_panels = ceil_div(d.panels(), s.parts);
   // Each thread has a stretch of the regions, since neighbouring groups and sheets share cache lines.
-  const auto task_at = [&](Index i) {
+  const auto task_at = [&](Index i, Index member) {
     if (i >= count) return PanelTask{};
-    const Index place = dealt(i, count, threads), first = place % s.parts * part_panels;
+    const Index place = dealt(i, count, threads) * s.bundle + member, first = place % s.parts * part_panels;
     return PanelTask{
         place / s.parts % groups, s.grid[place / s.parts / groups], {first, std::min(first + part_panels, d.panels())}};
   };
@@ -75,8 +81,11 @@ void for_each_task(const Dense& d, const Division& s, Index panel_floats, Pack p
     const Panels own(d, s.packs_ahead && each, 1, panel_floats, pack);
     auto run = start();
     for (; !tasks.done(); tasks.next()) {
-      const PanelTask task = task_at(tasks.current());
-      if (!task.panels.empty()) run(task, task_at(tasks.current() + threads), each ? own : shared);
+      for (Index member = 0, i = tasks.current(); member < s.bundle; ++member) {
+        const PanelTask task = task_at(i, member);
+        if (task.panels.empty()) continue;
+        run(task, member + 1 < s.bundle ? task_at(i, member + 1) : task_at(i + threads, 0), each ? own : shared);
+      }
     }
   });
 }
