@@ -78,8 +78,11 @@ class Kernels {
   // The filter's radii in this sample, each the largest over its connections.
   SDC_INLINE IntVec radii_in(Index sample, Index b, Index i) const {
     const bool own = p.per == Per::kSample || p.radius_count() == p.filters();
-    if (p.radii && own && groups_.consecutive() && p.group_filters == 1 && (b + 1) * kLanes <= groups_.count) {
-      return sdc::load<IntVec>(p.radii + (p.per == Per::kSample ? sample * p.groups : 0) + groups_.first + b * kLanes);
+    if (p.radii && own && !in_maps_.order && p.group_filters == 1) {
+      const int* first = p.radii + (p.per == Per::kSample ? sample * p.groups : 0) + groups_[b * kLanes];
+      const Index count = groups_.count - b * kLanes;
+      if (count >= kLanes) return sdc::load<IntVec>(first);
+      return bits_as<IntVec>(read_first(reinterpret_cast<const float*>(first), count)) | (lane_numbers() >= int(count));
     }
     return radii(b, i, [&](Index f) { return own ? p.radius(sample, f, 0) : p.widest(f); });
   }

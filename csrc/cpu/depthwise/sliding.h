@@ -75,8 +75,10 @@ Choice choose_window(const Phase& across, Index source_cols) {
 }
 
 // High bands let a block read its sources again from the L1 cache. But results whose pixels crowd into a few of its
-// sets evict each other, so if rows have little to share, each of them then goes through all the blocks first.
+// sets evict each other, so if rows have little to share, each of them then goes through all the blocks first. So do
+// the rows of wide channels-last maps that share nothing.
 inline Index band_height(const Slide& s, const Cut& cut) {
+  if (s.down.taps == 1 && s.down.out.step == 1 && s.result.block == kLanes && s.blocks >= 8) return 1;
   if (s.down.dilation > 1 ? cut.result_step() % 256 == 0 : s.down.taps <= 3 && cut.result_step() % 512 == 0) return 1;
   return s.down.count <= kMostRows ? s.down.count : ceil_div(s.down.count, ceil_div(s.down.count, kMostRows));
 }

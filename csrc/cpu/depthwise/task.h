@@ -1,9 +1,9 @@
 // One task of the direct depthwise kernels: a chunk of groups over a range of regions.
 #pragma once
 
+#include "apart.h"
 #include "patch.h"
 #include "schedule.h"
-#include "sliding.h"
 
 namespace sdc {
 
@@ -263,7 +263,7 @@ class SlidingTask {
         Slide s = slide_of(piece, images, window, down, across, x, y, filter);
         s.planes = p.group_channels, s.kernels = own + filter * k.filter, s.kernel_plane = k.kernel;
         s.bias = k.bias_of(own, filter), s.bias_block = k.block, s.may_stream = streamed;
-        slide<Gradient>(s);
+        !Gradient&& apart::gathers(s) ? apart::gather(s) : slide<Gradient>(s);
       }
     }
   }
@@ -282,6 +282,17 @@ class SlidingTask {
         w.y = pixels_of(dy, window, images), w.dx = pixels_of(dx, window, images), w.inputs = w.dx.rect;
         w.images = images.size(), w.streams = streamed;
         walk<true>(w);
+        continue;
+      }
+      if (apart::scatters(p)) {
+        const Rect outputs = phases.sources & piece.y.bounds();
+        const Phase down = piece.down.forward(outputs.rows), across = p.across.forward(outputs.cols);
+        for (Index filter = 0; filter < p.group_filters; ++filter) {
+          Slide s = slide_of(piece, images, window, down, across, dx, dy, filter);
+          s.planes = p.group_channels, s.kernel_plane = k.kernel;
+          s.kernels = kernels + window.first * k.block + filter * k.filter;
+          apart::scatter(s, filter == 0);
+        }
         continue;
       }
       for (Index channel = 0; channel < p.group_channels; ++channel) {

@@ -83,6 +83,10 @@ CASES = [
     DEPTHWISE.but(kernel=7, padding=3, size=7, dtype=torch.bfloat16),
     DEPTHWISE.but(kernel=13, padding=6, size=(5, 17), dtype=torch.float16, **LAST),
     DEPTHWISE.but(kernel=(4, 2), stride=3, dilation=2, per="sample"),
+    DEPTHWISE.but(channels=70, filters=70, groups=70, kernel=(5, 6), stride=(5, 7), **LAST),  # Scattered, overlapping.
+    DEPTHWISE.but(kernel=5, padding=2, stride=2, size=4, radius=(2,) * 16 + (1,) * 16 + (2,), **LAST),  # In windows.
+    DEPTHWISE.but(channels=18, filters=27, groups=9, stride=6, dilation=2, dtype=torch.float16, per="sample"),
+    DEPTHWISE.but(channels=128, filters=128, groups=128, kernel=4, stride=4, **LAST),  # Gathered.
     DEPTHWISE.but(channels=27, filters=18, groups=9, per="connection"),
     DEPTHWISE.but(batch=1, channels=3, filters=3, groups=3, size=(40, 700)),  # Regions narrower than a row.
 ]
