@@ -2,8 +2,8 @@
 
 python -m tests.stress --count 20000 --seed 1 --backend cpu
 
-On `cpu`, half of the problems have sparse or wide-ranging data: see tests/extremes.py. With --large they have the widths,
-maps and batches of real layers, and each runs on a random number of threads.
+On `cpu`, half of the problems have sparse or wide-ranging data: see tests/extremes.py. With --large they have the
+widths, maps and batches of real layers, and each runs on a random number of threads.
 """
 
 import argparse

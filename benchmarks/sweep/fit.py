@@ -93,7 +93,7 @@ def timed(path: Path, wanted: Iterable[Shape], timer: Callable[[Shape], Any]) ->
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=30_000, help="shapes among which some have their passes timed")
-    parser.add_argument("--calls", type=int, default=12_000, help="shapes among which close ones are timed as calls")
+    parser.add_argument("--calls", type=int, default=24_000, help="shapes among which close ones are timed as calls")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--times", type=Path, default=Path("runs/fit"), help="the folder that keeps the timings")
     parser.add_argument("--output", type=Path, default=rule.table_path())

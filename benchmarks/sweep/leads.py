@@ -17,13 +17,14 @@ from sdc_fast.backends.cpu import rule
 CLOSE = 2.0
 # A shape below the floor is as bad as giving up a factor of e on this many, and worse the further below it is. Timings
 # are noisy, so that cost sets in gradually, between these shares of the floor's allowance.
-PENALTY, DEPTH_WEIGHT, RAMP = 18.0, 16.0, (0.5, 1.7)
+PENALTY, DEPTH_WEIGHT, RAMP = 24.0, 16.0, (0.5, 1.7)
 # What a gain counts on a usual layer, and on an odd one. Few people run those, and their estimates err most.
 USUAL_GAIN, ODD_GAIN = 4.0, 0.4
 # `masked` is level with the baseline, but for about this much Python, on cold caches, in a step that draws.
-MASKED_HOST_SECONDS = 32e-6
-# A trait of few close shapes keeps its lead near 1, and the overheads keep near their start.
-PULL = 150.0
+MASKED_HOST_SECONDS = 16e-6
+# Few shapes fall below the floor, too few to say much of each trait. So leads keep near 1, but for that of the broadest
+# trait, and the overheads keep near their start. Cross-validation finds more such shapes with a weaker pull.
+PULL = 5000.0
 
 
 class Race(NamedTuple):
@@ -68,6 +69,8 @@ def fit_leads(races: Sequence[Race]) -> tuple[dict[str, float], dict[str, list[f
     estimates = torch.tensor([(race.ours, race.masked) for race in races], dtype=torch.float64)
     advantage = torch.tensor([race.advantage for race in races], dtype=torch.float64)
     training = torch.tensor([int(race.training) for race in races])
+    bases = {race.traits[0] for race in races}
+    pulled = torch.tensor([name not in bases for name in names])
     # All are logarithms. The overheads start at 10 us.
     leads, overheads, slope = unknowns = [
         torch.full(size, start, dtype=torch.float64, requires_grad=True)
@@ -79,7 +82,7 @@ def fit_leads(races: Sequence[Race]) -> tuple[dict[str, float], dict[str, list[f
         optimiser.zero_grad()
         ours, masked = (estimates + overheads.exp()[training]).log().unbind(1)
         margins = (masked - ours - has @ leads) * slope.exp() * advantage.sign()
-        doubts = PULL * (leads.square().sum() + (overheads - math.log(1e4)).square().sum())
+        doubts = PULL * (leads[pulled].square().sum() + (overheads - math.log(1e4)).square().sum())
         total = doubts + (advantage.abs() * F.softplus(-margins)).sum()
         total.backward()
         return total

@@ -40,6 +40,8 @@ struct PanelTask {
 
 // How a forward pass or an input gradient is cut into tasks.
 struct Division {
+  static constexpr Index kPixelsPerThread = 1024;  // So many repay each thread's packing the weights of every group.
+
   Grid grid;
   bool packs_ahead;  // Every panel is packed first, and a task takes them all.
   Index parts = 1;   // Otherwise there are few regions, and tasks divide the panels and pack them as they go.
@@ -56,8 +58,9 @@ struct Division {
     // Threads that wrote different groups of the same channels-last pixels would pass cache lines back and forth.
     const View& result = transposed ? p.dx : p.y;
     const bool shares_lines = result.interleaved() && width * result.element_bytes() % (kLineFloats * sizeof(float));
-    const bool many_images = p.batch >= (p.batch % p.threads ? 3 : 2) * p.threads;
-    if (shares_lines && p.groups > 1 && many_images) bundle = p.groups, parts = 1;
+    const bool many_pixels =
+        p.batch >= (p.batch % p.threads ? 3 : 2) * p.threads || p.volume(transposed) >= kPixelsPerThread * p.threads;
+    if (shares_lines && p.groups > 1 && many_pixels) bundle = p.groups, parts = 1;
     grid.balance(p.threads, p.groups / bundle * parts);
   }
 };

@@ -11,7 +11,7 @@ import torch
 from sdc_fast._core.problem import Problem, Sizes
 from sdc_fast.backends.base import ceil_div
 from sdc_fast.backends.cpu import direct_planar
-from sdc_fast.backends.cpu.work import CACHED_WEIGHTS, Counts, Work
+from sdc_fast.backends.cpu.work import CACHED_WEIGHTS, Counts, Work, patches, stride_phases
 
 # For each kernel, the results and the points of a Winograd tile along each axis, as in winograd/tiles.h.
 _ONE = (1, 1)
@@ -39,6 +39,8 @@ _WEIGHT_GRADIENT_TILES = _TILES | {
 }
 # `direct` reads so many float32 planes where they lie.
 _FEW_PLANES = 8
+# The source of one of its regions, and the fewest pixels of one, as in direct/regions.h.
+_REGION_FLOATS, _LEAST_PIXELS = 48 << 10, 96
 
 
 def counts(problem: Problem, work: Work) -> Counts:
@@ -119,6 +121,20 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
         else p.dtype != torch.float32 or not (p.channels_last or count <= _FEW_PLANES)
         for count, paired in ((w.channels, channel_pairs), (w.filters, filter_pairs))
     )
+    # Each patch of each region goes through its own weights, however few pixels it has. Many small ones are merged, in
+    # a copy that holds the padding.
+    patch_count, patch_taps = (
+        math.prod(column) for column in zip(*(patches(p, i) for i in range(p.rank)), strict=True)
+    )
+    area, source = math.prod(p.out_size), math.prod(p.in_size) * lanes
+    images = [
+        1 if by_sample else min(max(_REGION_FLOATS // (source * vectors), _LEAST_PIXELS // area, 1), max(p.batch, 1))
+        for vectors in (w.channel_vectors, w.filter_vectors)
+    ]
+    regions = [p.groups * ceil_div(p.batch, count) for count in images]
+    merges = patch_count > max(9, area // 16) and images[0] < 4
+    axes = zip(p.in_size, p.padding, p.kernel_size, p.out_size, p.stride, strict=True)
+    padded_inputs = p.batch * p.groups * math.prod(min(size + 2 * pad, k * out * s) for size, pad, k, out, s in axes)
     # The weight gradient has the channels in the lanes if that saves many products, as in `transposes_gradient`.
     saves = 1.3 * w.inputs * w.filters * w.channel_vectors < w.outputs * w.channels * w.filter_vectors
     transposes = (
@@ -135,6 +151,11 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
     return _shared(p, w) | {
         "copied input": w.inputs * w.channel_vectors * copies_x,
         "halo": w.inputs * w.channel_vectors * (halo - 1) * copies_x,
+        "padded input": padded_inputs * w.channel_vectors * (copies_x or merges),
+        "patch": regions[0] * patch_count * w.filter_panels,
+        "filter patch": regions[0] * patch_taps * channels * w.filter_panels * (not filter_dots),
+        "channel patch": regions[1] * patch_taps * filters * w.channel_panels * (not channel_dots),
+        "dot patch": regions[0] * patch_taps * w.channel_vectors * w.filters * filter_dots,
         "padded gradient": padded * w.filter_vectors * copies_dy,
         "partial input": w.inputs * (w.channels % lanes > 0),
         "partial output": w.outputs * (w.filters % lanes > 0),
@@ -150,7 +171,7 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
         "filter dot": w.reads * w.filters * w.channel_vectors * filter_dots,
         "channel dot": w.reads * w.channels * w.filter_vectors * channel_dots,
         # Each phase of a strided input gradient has its own tables, and writes pixels that lie apart.
-        "phase": p.groups * math.prod(map(min, p.stride, p.in_size)) * packings,
+        "phase": p.groups * stride_phases(p) * packings,
         "strided input": w.inputs * w.channel_vectors * (max(p.stride) > 1),
         "slice": p.batch
         * p.groups

@@ -4,7 +4,7 @@ import math
 
 from sdc_fast._core.problem import Problem
 from sdc_fast.backends.base import ceil_div, round_up
-from sdc_fast.backends.cpu.work import LARGEST_CACHE_BYTES, reads
+from sdc_fast.backends.cpu.work import LARGEST_CACHE_BYTES, reads, stride_phases
 
 ALGORITHMS = ("depthwise", "planar", "fft")
 # Smaller kernels never gain from an FFT. Its memory follows the kernel's span, so that may not be mostly gaps.
@@ -63,6 +63,8 @@ def _moves(p: Problem, lanes: int, all_stay: bool | None = None) -> dict[str, fl
         "unaligned": found["move"] * (p.channels_last and partial),
         "narrow": found["move"] * (p.dtype.itemsize < 4),
         "memory": uncached,
+        # Pixels that are no whole cache lines cannot be written past the caches.
+        "unstreamed memory": uncached * (p.channels_last and p.out_channels % 16 > 0),
         "transposed memory": uncached * (not p.channels_last),
         "far memory": max(elements * p.dtype.itemsize - LARGEST_CACHE_BYTES, 0) / 64,
         "call": 1,
@@ -90,12 +92,15 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
     floats = max(math.prod(p.input_shape), math.prod(p.output_shape)) // p.batch
     at_once = 1 if p.per == "sample" else max((2**15 if all_stay else 2**12) // floats, 1)
     starts = chunks * ceil_div(p.batch, at_once)
-    phases = math.prod(map(min, p.stride, p.in_size))
+    scatters = _scatters(p)
+    phases = 1 if scatters else stride_phases(p)
     windows = {
         "product": kernels * p.batch * rows * cols,
+        "scattered": kernels * p.batch * rows * cols * scatters,
+        "scattered output": kernels * p.batch * height * width * scatters,
         "load": kernels * p.batch * rows * cols * (not shares_sources),
         "row": kernels * p.batch * rows * strips,
-        "strip": kernels * p.batch * height * strips * math.prod(p.stride),
+        "strip": kernels * p.batch * height * strips * (1 if scatters else math.prod(p.stride)),
         "block phase": kernels * p.batch * phases,
     }
     return {
@@ -107,13 +112,19 @@ def _sliding(p: Problem, lanes: int) -> dict[str, float]:
         "slide": starts * p.group_filters,
         "phase": starts * p.group_channels * phases,
         # With so many phases along a row, a thread no longer remembers their strips: strips.h.
-        "forgotten phase": starts * p.group_channels * phases * (min(p.stride[1], p.in_size[1]) > 8),
+        "forgotten phase": starts * p.group_channels * phases * (min(p.stride[1], p.in_size[1]) > 8 and not scatters),
         "block": kernels * p.batch,
         "image": kernels * p.batch * (not p.channels_last),
         "kernel": kernels,
         "weight": kernels * p.taps,
         "sample": kernels * p.batch * (p.taps + 8) * (p.per == "sample"),
     }
+
+
+def _scatters(p: Problem) -> bool:
+    """Mirrors `apart::scatters`."""
+    disjoint = all(d * (k - 1) < s for k, d, s in zip(p.kernel_size, p.dilation, p.stride, strict=True))
+    return p.stride[1] > 1 and (math.prod(p.out_size) <= 4 or (disjoint and p.stride[1] > 5))
 
 
 def _walks(p: Problem, lanes: int, converts: bool) -> bool:

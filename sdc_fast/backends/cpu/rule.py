@@ -26,9 +26,6 @@ from sdc_fast.backends.ranks import planar
 Times = tuple[float, ...]
 # Matrix units multiply 16-bit numbers up to this many times as fast as the processor that the prices come from.
 _UNMEASURED_GAIN = 8
-# Each trait's lead is fitted to many layers, but their product to few. It counts as no less than this, on a usual layer
-# and on an odd one.
-_LEAST_LEAD, _LEAST_ODD_LEAD = 1.0, 1.15
 
 
 class Table(TypedDict):
@@ -114,7 +111,7 @@ def oddities(problem: Problem) -> list[str]:
 
 
 def traits(problem: Problem, needs: Needs) -> list[str]:
-    """Name what has a bearing on how far the estimates for this call can be trusted."""
+    """Name what has a bearing on how far the estimates for this call can be trusted, the broadest first."""
     p, odd = problem, oddities(problem)
     algorithm = variants(p, Pass.WEIGHT_GRADIENT if any(needs) else Pass.FORWARD)[0]
     found = {
@@ -128,14 +125,14 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
         "large kernel": max(p.kernel_size) > 3,
         "large maps": math.prod(p.input_shape) + math.prod(p.output_shape) > CACHED_MAPS,
     }
-    names = ["any", onednn.kind(p), *(name for name, holds in found.items() if holds)]
+    names = [onednn.kind(p), *(name for name, holds in found.items() if holds)]
     call = "step" if any(needs) else "forward pass"
     if odd:
-        return [f"odd, {name}" for name in (*names, call, algorithm)] + [f"{algorithm}, {name}" for name in odd]
+        return [f"odd, {name}" for name in (call, *names, algorithm)] + [f"{algorithm}, {name}" for name in odd]
     # Memory bounds small kernels and arithmetic large ones, so a trait may bear on the one and not on the other.
     side = min(max(*p.kernel_size, 3) | 1, 7)
     groups = (f"usual {algorithm} {call}", f"usual {algorithm} {side} {call}")
-    return [f"usual {call}", *(f"{group}, {name}" for group in groups for name in names)]
+    return [f"usual {call}", *(f"{group}, {name}" for group in groups for name in ("any", *names))]
 
 
 def pays(problem: Problem, needs: Needs) -> bool:
@@ -144,8 +141,8 @@ def pays(problem: Problem, needs: Needs) -> bool:
     if awkward and not _outruns_prices(problem, onednn.kind(problem)):
         return True
     (ours, masked), overheads = compare(problem, needs), table()["overheads"]
-    lead = math.prod(table()["leads"].get(trait, 1) for trait in traits(problem, needs))
-    lead = max(lead, _LEAST_ODD_LEAD if oddities(problem) else _LEAST_LEAD)
+    # Each trait's lead is fitted to many layers, but their product to few, so it never counts in our favour.
+    lead = max(math.prod(table()["leads"].get(trait, 1) for trait in traits(problem, needs)), 1)
     return (ours + overheads["cpu"][any(needs)]) * lead < masked + overheads["masked"][any(needs)]
 
 

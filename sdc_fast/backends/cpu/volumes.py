@@ -12,7 +12,7 @@ import torch
 from sdc_fast._core.problem import MAX_EXTENT, Problem
 from sdc_fast.backends.base import ceil_div
 from sdc_fast.backends.cpu import dense, depthwise, direct_planar
-from sdc_fast.backends.cpu.work import Counts, measure, reads
+from sdc_fast.backends.cpu.work import Counts, measure, reads, stride_phases
 
 DEPTHWISE = "depthwise-3d"
 # The size of a chunk of slices, as in csrc/cpu/volume/slices.h.
@@ -139,7 +139,7 @@ def _sliced(p: Problem, lanes: int) -> Counts:
 def _depthwise(p: Problem, lanes: int) -> dict[str, float]:
     blocks, (slices, rows, cols) = ceil_div(p.groups, lanes), (reads(p, axis) for axis in range(3))
     volumes, (depth, height, width) = blocks * p.batch, p.out_size
-    moves, phases = volumes * (math.prod(p.in_size) + math.prod(p.out_size)), math.prod(map(min, p.stride, p.in_size))
+    moves, phases = volumes * (math.prod(p.in_size) + math.prod(p.out_size)), stride_phases(p)
     elements = math.prod(p.input_shape) + math.prod(p.output_shape)
     uncached = max(elements * p.dtype.itemsize - depthwise.CACHED_BYTES, 0) / 64
     # Channels-last float32 maps are read where they lie, as `may_stay` says in volume/depthwise.h.

@@ -71,10 +71,26 @@ def is_ragged(p: Problem, lanes: int) -> bool:
     return any(width % lanes for width in widths(p))
 
 
+def stride_phases(p: Problem) -> int:
+    """Count the phases of the input gradient: one for each residue of the strides that the input has."""
+    return math.prod(map(min, p.stride, p.in_size))
+
+
+def _outputs_of_taps(p: Problem, axis: int) -> list[range]:
+    """Return for each tap along an axis the outputs for which it does not fall on padding."""
+    size, stride = p.in_size[axis], p.stride[axis]
+    firsts = (tap * p.dilation[axis] - p.padding[axis] for tap in range(p.kernel_size[axis]))
+    return [range(max(ceil_div(-i, stride), 0), min(ceil_div(size - i, stride), p.out_size[axis])) for i in firsts]
+
+
 def reads(p: Problem, axis: int) -> int:
     """Count the pairs of an output and a tap along an axis that do not fall on padding."""
-    size, stride, total = p.in_size[axis], p.stride[axis], 0
-    for tap in range(p.kernel_size[axis]):
-        first = tap * p.dilation[axis] - p.padding[axis]
-        total += max(min(ceil_div(size - first, stride), p.out_size[axis]) - max(ceil_div(-first, stride), 0), 0)
-    return total
+    return sum(map(len, _outputs_of_taps(p, axis)))
+
+
+def patches(p: Problem, axis: int) -> tuple[int, int]:
+    """Count the runs of outputs along an axis that have the same taps off the padding, and the taps of all runs."""
+    spans = list(filter(None, _outputs_of_taps(p, axis)))
+    edges = sorted({0, p.out_size[axis], *(edge for span in spans for edge in (span.start, span.stop))})
+    place = {edge: i for i, edge in enumerate(edges)}
+    return len(edges) - 1, sum(place[span.stop] - place[span.start] for span in spans)

@@ -13,7 +13,7 @@ constexpr Index kResultFloats = 128 << 10;  // stay within this.
 constexpr Index kWeightsPerPixel = 256, kCopyFloats = 3 << 19;
 
 inline Dense plan(const Problem& p, bool transposed, Index parts) {
-  const std::vector<double> products = p.live_products();
+  const std::vector<double> products = p.radii ? p.live_products() : std::vector<double>();
   return Dense(p, transposed, false, parts, [&](int radius) { return products[radius + 1] / p.volume(false); });
 }
 
