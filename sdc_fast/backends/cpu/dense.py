@@ -133,8 +133,8 @@ def _direct(p: Problem, w: Work, by_sample: bool) -> dict[str, float]:
     ]
     regions = [p.groups * ceil_div(p.batch, count) for count in images]
     merges = patch_count > max(9, area // 16) and images[0] < 4
-    axes = zip(p.in_size, p.padding, p.kernel_size, p.out_size, p.stride, strict=True)
-    padded_inputs = p.batch * p.groups * math.prod(min(size + 2 * pad, k * out * s) for size, pad, k, out, s in axes)
+    sides = zip(p.in_size, p.padding, p.kernel_size, p.out_size, p.stride, strict=True)
+    padded_inputs = p.batch * p.groups * math.prod(min(size + 2 * pad, k * out * s) for size, pad, k, out, s in sides)
     # The weight gradient has the channels in the lanes if that saves many products, as in `transposes_gradient`.
     saves = 1.3 * w.inputs * w.filters * w.channel_vectors < w.outputs * w.channels * w.filter_vectors
     transposes = (
