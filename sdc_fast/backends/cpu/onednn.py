@@ -54,6 +54,10 @@ def counts(problem: Problem, lanes: int) -> dict[str, float]:
         "run": share * w.reads * (w.channel_vectors + w.filter_vectors),
         "input": share * w.inputs * w.channel_vectors,
         "output": share * w.outputs * w.filter_vectors,
+        # A dense or grouped layer's last, partial vector of each pixel is read or written under a mask.
+        "partial input": w.inputs * (w.channels % lanes > 0) * (w.channels > 1),
+        "partial output": w.outputs * (w.filters % lanes > 0) * (w.channels > 1),
+        "ragged run": w.reads * is_ragged(p, lanes) * (w.channels > 1),
         "row": rows * (w.channel_vectors + w.filter_vectors),
         "row tap": rows * p.taps * w.channel_vectors * w.filter_vectors,
         "row weight": rows * p.taps * w.channels * w.filter_vectors,
