@@ -39,7 +39,9 @@ def time_passes(shape: Shape) -> dict[str, list[float]]:
     ]
     times: dict[str, list[float]] = {}
     for name, backend, variant in ways:
-        steps: list[Step] = [functools.partial(backend.plan_forward(p, variant), x, w, bias, *radii)]
+        # A plan that autograd may record pays for avoiding the faults of torch's backward pass. Inference does not.
+        with torch.set_grad_enabled(shape.training):
+            steps: list[Step] = [functools.partial(backend.plan_forward(p, variant), x, w, bias, *radii)]
         for needs in ((True, False, False), (False, True, False)):
             steps.append(functools.partial(backend.plan_backward(p, (variant, variant), needs), dy, x, w, *radii))
         bests = [min((found[which] for found in times.values()), default=None) for which in Pass]
