@@ -263,7 +263,8 @@ class SlidingTask {
         Slide s = slide_of(piece, images, window, down, across, x, y, filter);
         s.planes = p.group_channels, s.kernels = own + filter * k.filter, s.kernel_plane = k.kernel;
         s.bias = k.bias_of(own, filter), s.bias_block = k.block, s.may_stream = streamed;
-        !Gradient&& apart::gathers(s) ? apart::gather(s) : slide<Gradient>(s);
+        const bool gathers = !Gradient && apart::gathers(s);
+        gathers ? apart::gather(s) : slide<Gradient>(s);
       }
     }
   }

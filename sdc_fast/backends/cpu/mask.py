@@ -39,11 +39,8 @@ def plan(problem: Problem, weight_dtype: torch.dtype) -> masked.Mask:
 
 def _bind(name: str, problem: Problem, source: torch.dtype, target: torch.dtype) -> masked.Mask:
     """Levels and tables must have passed their gates. A call runs on cold caches, where each further step counts."""
-    shape, launch, admit = (
-        problem.weight_shape,
-        extension().mask,
-        Gate(name, problem.weight_shape, source, problem.device),
-    )
+    shape, launch = problem.weight_shape, extension().mask
+    admit = Gate(name, shape, source, problem.device)
     ring_of_tap = rings_of_taps(problem.kernel_size, problem.device)
     kinds = (DTYPES.index(source), DTYPES.index(target), problem.per == "connection")
     fixed = (*kinds, *shape[:2], problem.taps, problem.outer_ring)
