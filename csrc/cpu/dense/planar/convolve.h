@@ -160,7 +160,9 @@ class Convolver {
     Slots<int> own = Slots<int>{} - 1;
     int widest = -1;
     for (Index i = 0; !transposed_ && i < filters.size(); ++i) {
-      widest = std::max(widest, own[i] = radii[filters.begin + i]);
+      const int radius = radii[filters.begin + i];
+      own[i] = radius;  // Apart from `std::max`, to which Clang would pass the first lane.
+      widest = std::max(widest, radius);
     }
     if (Index(thinned_.offsets.size()) < sum.steps) {
       thinned_.offsets.resize(sum.steps), thinned_.weights.resize(sum.steps * kSlots);
