@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.run.timing import FLOOR_RATIO, FLOOR_SECONDS
 from benchmarks.sweep.shapes import Shape
-from sdc_fast.backends import cpu
+from sdc_fast.backends import aten, cpu
 from sdc_fast.backends.cpu import rule
 
 # The choice is in doubt unless `masked` is estimated to take this many times as long.
@@ -50,8 +50,9 @@ def compare(shape: Shape) -> tuple[float, float]:
 
 
 def is_close(shape: Shape) -> bool:
-    ours, masked = compare(shape)
-    return shape.per != "sample" and masked < CLOSE * ours and cpu.refusal(shape.problem()) is None
+    (ours, masked), p = compare(shape), shape.problem()
+    needs_lead = p.per != "sample" and not aten.needs_float32(p)
+    return needs_lead and masked < CLOSE * ours and cpu.refusal(p) is None
 
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:

@@ -118,8 +118,6 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
         f"{p.rank}-D": p.rank != 2,
         "whole": p.whole,
         "16-bit": p.dtype.itemsize == 2,
-        # `masked` must then widen each operand, or fall back on torch's own, very slow convolution.
-        "16-bit without oneDNN": aten.needs_float32(p),
         "partial vector": not odd and is_ragged(p, LANES[instruction_set()]),
         "strided": max(p.stride) > 1,
         "large kernel": max(p.kernel_size) > 3,
@@ -143,6 +141,8 @@ def pays(problem: Problem, needs: Needs) -> bool:
     (ours, masked), overheads = compare(problem, needs), table()["overheads"]
     # Each trait's lead is fitted to many layers, but their product to few, so it never counts in our favour.
     lead = max(math.prod(table()["leads"].get(trait, 1) for trait in traits(problem, needs)), 1)
+    if aten.needs_float32(problem):
+        lead = 1  # `masked` widens the operands, so it is not torch's own call, and no safer a choice than ours.
     return (ours + overheads["cpu"][any(needs)]) * lead < masked + overheads["masked"][any(needs)]
 
 

@@ -93,6 +93,17 @@ def test_no_fitted_lead_gives_the_kernels_a_layer_that_they_are_estimated_to_los
         assert not cpu.pays(problem_of(LAYER), STEP)
 
 
+@pytest.mark.parametrize("widens", [False, True])
+def test_the_kernels_need_no_lead_where_masked_would_widen_the_operands(widens):
+    with (
+        mock.patch.object(aten, "uses_onednn", lambda dtype: not widens),
+        mock.patch.object(rule, "compare", lambda problem, needs: (1e6, 1.2e6)),
+        mock.patch.object(rule, "traits", lambda problem, needs: ["doubtful"]),
+        mock.patch.dict(rule.table()["leads"], doubtful=1.5),
+    ):
+        assert cpu.pays(problem_of(LAYER.but(dtype=torch.bfloat16)), STEP) == widens
+
+
 def test_onednn_keeps_a_matrix_product_unless_each_sample_has_its_own_radii():
     case = Case(rank=3, channels=8, filters=319, size=15, kernel=1, padding=0, layout="channels_last")
     assert not cpu.pays(problem_of(case), FORWARD_ONLY)
