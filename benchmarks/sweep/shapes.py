@@ -147,4 +147,4 @@ def _breaks_baseline(p: Problem, training: bool) -> bool:
     centre = p._replace(kernel_size=(1,) * p.rank)  # One per-sample baseline convolves with it alone.
     if training and p.per == "sample" and p.channels_last and aten.needs_channels_first(centre):
         return True
-    return aten.is_faulty(p._replace(per="filter"), training)
+    return aten.is_faulty(p._replace(per="filter"), (training,) * 3)

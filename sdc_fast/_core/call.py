@@ -107,7 +107,7 @@ def _bind(
         variant, lasts = plan.choices[Pass.FORWARD].variant, plan.lasts
         kernels = None if plan.plain else differentiable(Passes(settings.backend, problem, needs, plan))
         mask = select.native_mask(problem, weight.dtype) if plan.plain else None
-    if kernels is None and problem.whole and not aten.is_faulty(problem, any(needs)):
+    if kernels is None and problem.whole and not aten.is_faulty(problem, needs):
         return _torchs_own(settings), lasts
     run = masked.plan_forward(problem, variant, mask) if kernels is None else kernels
     if (kernels is not None or mask is not None) and levels is not None and table is not None and not is_traced():

@@ -20,9 +20,15 @@ def uses_onednn(dtype: torch.dtype) -> bool:
     return dtype in _ONEDNN_DTYPES and bool(torch.backends.mkldnn.enabled)
 
 
-def is_faulty(problem: Problem, backward: bool) -> bool:
-    """Say whether a bare call of torch's convolution, with or without its backward pass, could go wrong."""
-    return _may_hang(problem) or _needs_padded_copy(problem) or (backward and needs_channels_first(problem))
+def is_faulty(problem: Problem, needs: Needs) -> bool:
+    """Say whether a bare call of torch's convolution, or its backward pass for these gradients, could go wrong."""
+    return _may_hang(problem) or _needs_padded_copy(problem, needs[0]) or (any(needs) and needs_channels_first(problem))
+
+
+def recordable() -> Needs:
+    """Return the gradients that autograd may ask of a call made now."""
+    enabled = torch.is_grad_enabled()
+    return enabled, enabled, enabled
 
 
 def needs_float32(problem: Problem) -> bool:
@@ -63,14 +69,26 @@ def _may_hang(p: Problem) -> bool:
     return takes and p.kernel_size[-1] >= 15 and p.out_size[-1] >= 30
 
 
-def _needs_padded_copy(p: Problem) -> bool:
+def _needs_padded_copy(p: Problem, input_gradient: bool) -> bool:
+    return p.device.type == "cpu" and (_has_short_axis(p) or (input_gradient and _overruns_rows(p)))
+
+
+def _overruns_rows(p: Problem) -> bool:
+    """oneDNN's input gradient can be wrong if the stride divides neither a row's length nor its padding.
+
+    Each thread then copies the output gradient to a buffer, and writes zeros past its end. If the buffer fills whole
+    pages they land in the next thread's. With long kernels they reach beyond that one's padding, and spoil it.
+    """
+    size, stride, padding = p.in_size[-1], p.stride[-1], p.padding[-1]
+    return size % stride > 0 and padding % stride > 0 and p.dilation[-1] * (p.kernel_size[-1] - 1) - padding >= stride
+
+
+def _has_short_axis(p: Problem) -> bool:
     """oneDNN's weight gradient is wrong, or crashes, on some axes that are shorter than their kernel or their stride.
 
     In any dtype, that is the depth of a volume if it has a stride. In 16 bits it is also a volume's depth and height at
     any stride, where the forward pass can be wrong too, and a strided row of any rank.
     """
-    if p.device.type != "cpu":
-        return False
 
     def is_short(axis: int, margin: int = 0) -> bool:
         size, halo = p.in_size[axis], p.dilation[axis] * (p.kernel_size[axis] - 1)
@@ -85,22 +103,22 @@ def _needs_padded_copy(p: Problem) -> bool:
 
 def convolve(problem: Problem, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
     """Convolve with the problem's geometry. ``x`` may have its batch folded into further groups."""
-    x, kernel, options = _arguments(problem, x, kernel, torch.is_grad_enabled())
+    x, kernel, options = _arguments(problem, x, kernel, recordable())
     return torch.convolution(x, kernel, bias, *options)
 
 
 def gradients(problem: Problem, dy: Tensor, x: Tensor, kernel: Tensor, needs: Needs) -> tuple[Tensor, Tensor]:
-    x, kernel, options = _arguments(problem, x, kernel, backward=True)
+    x, kernel, options = _arguments(problem, x, kernel, needs)
     dx, dw, _ = torch.ops.aten.convolution_backward.default(dy, x, kernel, None, *options, (needs[0], needs[1], False))
-    return _pad(problem, dx, -1) if needs[0] and _needs_padded_copy(problem) else dx, dw
+    return _pad(problem, dx, -1) if needs[0] and _needs_padded_copy(problem, True) else dx, dw
 
 
-def _arguments(problem: Problem, x: Tensor, kernel: Tensor, backward: bool) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
+def _arguments(problem: Problem, x: Tensor, kernel: Tensor, needs: Needs) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
     stride, padding, zeros = problem.stride, problem.padding, (0,) * problem.rank
-    if _needs_padded_copy(problem):
+    if _needs_padded_copy(problem, needs[0]):
         x, padding = _pad(problem, x, 1), zeros
         stride = tuple(map(min, stride, x.shape[2:]))  # Either way such an axis has one output.
-    if backward and needs_channels_first(problem):
+    if any(needs) and needs_channels_first(problem):
         x, kernel = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, kernel))
     groups = x.shape[1] // problem.group_channels
     return x, kernel, (stride, padding, problem.dilation, False, zeros, groups)

@@ -50,7 +50,7 @@ def variants(problem: Problem, which: Pass) -> Sequence[str]:
 
 def plan_forward(problem: Problem, variant: str, faster_mask: Mask | None = None) -> Forward:
     """``faster_mask`` may take the place of `mask_plainly`. Autograd may record the plan only if it is enabled now."""
-    awkward = aten.needs_float32(problem) or aten.is_faulty(problem, torch.is_grad_enabled()) or problem.batch == 0
+    awkward = aten.needs_float32(problem) or aten.is_faulty(problem, aten.recordable()) or problem.batch == 0
     if variant != "shared" or awkward or problem.device.type not in ("cpu", "cuda") or is_traced():
         return functools.partial(forward, problem, variant)
     convolve = CONVOLUTIONS[problem.rank - 1]

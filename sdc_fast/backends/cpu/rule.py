@@ -135,7 +135,7 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
 
 def pays(problem: Problem, needs: Needs) -> bool:
     # `masked` has more to do for these, and is ahead on too few of them for the estimates to find.
-    awkward = problem.per == "sample" or aten.is_faulty(problem, any(needs))
+    awkward = problem.per == "sample" or aten.is_faulty(problem, needs)
     if awkward and not _outruns_prices(problem, onednn.kind(problem)):
         return True
     (ours, masked), overheads = compare(problem, needs), table()["overheads"]

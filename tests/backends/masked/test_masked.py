@@ -111,6 +111,8 @@ NARROW = Case(channels=16, filters=16, dtype=torch.bfloat16)
         NARROW.but(size=64, groups=16, dilation=2, padding=2, layout="channels_last"),
         NARROW.but(rank=3, size=(1, 16, 56), groups=2, dilation=(1, 2, 3), padding=(1, 2, 5), layout="channels_last"),
         Case(rank=3, channels=16, filters=16, size=7, kernel=7, stride=2, padding=3),
+        Case(rank=1, batch=256, channels=2, filters=32, size=509, kernel=4, stride=2, padding=1),
+        Case(batch=256, channels=2, filters=128, size=(2, 59), kernel=(1, 7), stride=(1, 2), padding=(0, 3)),
     ],
     ids=repr,
 )
