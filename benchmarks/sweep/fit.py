@@ -3,8 +3,9 @@
 python -m benchmarks.sweep.fit
 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 python -m benchmarks.sweep.fit --times runs/fit-avx2
 
-The prices come from each pass of each algorithm. The leads come from whole calls, on further shapes whose estimates are
-close. The timings are kept: a later run times only the shapes that they lack, and fits to them all.
+The prices come from each pass of each algorithm. The leads come from whole calls, on further shapes and on networks'
+layers, where the estimates are close. The timings are kept: a later run times only the shapes that they lack, and fits
+to them all.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.sweep.leads import CLOSE, compare, fit_leads, is_close, race_of
+from benchmarks.sweep.networks import network_shapes
 from benchmarks.sweep.passes import time_passes
 from benchmarks.sweep.prices import fit_prices, sample_of
 from benchmarks.sweep.shapes import Shape, shapes
@@ -109,7 +111,8 @@ def main(arguments: list[str] | None = None) -> None:
     table = rule.table()
     table["prices"] = dict(sorted(prices.items()))  # The calls below run under the new prices.
     rule.our_times.cache_clear()
-    close = filter(is_close, with_evaluation(with_other_batches(shapes(options.seed + 1, options.calls))))
+    drawn = with_evaluation(with_other_batches(shapes(options.seed + 1, options.calls)))
+    close = filter(is_close, [*drawn, *network_shapes(options.seed)])
     races = [race_of(*item) for item in timed(options.times / "calls.jsonl", close, time_choices).items()]
     table["leads"], table["overheads"] = fit_leads(races)
     options.output.write_text(dumps(table))

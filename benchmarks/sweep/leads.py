@@ -56,11 +56,12 @@ def is_close(shape: Shape) -> bool:
 
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
-    importance = ODD_GAIN if rule.oddities(shape.problem()) else USUAL_GAIN
+    p = shape.problem()
+    importance = ODD_GAIN if rule.oddities(p) and not rule.is_stem(p) else USUAL_GAIN
     baseline = seconds["baseline"]
     masked = baseline + MASKED_HOST_SECONDS * (shape.training and shape.rate is not None)
     advantage = worth(seconds["cpu"], baseline, importance) - worth(masked, baseline, importance)
-    return Race(rule.traits(shape.problem(), (shape.training,) * 3), shape.training, *compare(shape), advantage)
+    return Race(rule.traits(p, (shape.training,) * 3), shape.training, *compare(shape), advantage)
 
 
 def fit_leads(races: Sequence[Race]) -> tuple[dict[str, float], dict[str, list[float]]]:

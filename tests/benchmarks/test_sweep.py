@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.run.timing import Timing
 from benchmarks.sweep import __main__ as sweep
-from benchmarks.sweep import fit, passes, shapes, steps
+from benchmarks.sweep import fit, networks, passes, shapes, steps
 from benchmarks.sweep.leads import Race, fit_leads, worth
 from sdc_fast.backends.cpu import rule
 
@@ -89,10 +89,22 @@ def private_table():
     rule.our_times.cache_clear()
 
 
+def test_a_networks_layers_come_in_both_layouts_for_training_and_evaluation():
+    with mock.patch.multiple(networks, MODELS=("resnet10t",), IMAGE_SIZES=(64,)):
+        found = list(networks.network_shapes(0))
+    stems = [shape for shape in found if rule.is_stem(shape.problem())]
+    assert {(shape.filters, shape.size, shape.stride) for shape in stems} == {(24, (64, 64), 2)}
+    assert len({(shape.channels_last, shape.training) for shape in stems}) == 4
+    assert {shape.kernel for shape in found} == {(3, 3)}
+
+
 def test_the_fit_finds_prices_that_give_the_times_and_keeps_its_timings(tmp_path, private_table):
     arguments = ["--calls", "40", "--times", str(tmp_path), "--output", str(tmp_path / "prices.json"), "--count"]
     timer = mock.Mock(side_effect=made_up_times)
-    with mock.patch.multiple(fit, time_passes=timer, time_choices=lambda shape: {"cpu": 1, "baseline": 2}):
+    with (
+        mock.patch.multiple(fit, time_passes=timer, time_choices=lambda shape: {"cpu": 1, "baseline": 2}),
+        mock.patch.object(networks, "MODELS", ()),
+    ):
         fit.main([*arguments, "3"])
         fit.main([*arguments, "30"])
     assert timer.call_count == len(set(fit.with_other_batches(shapes.shapes(0, 30))))

@@ -110,6 +110,15 @@ def oddities(problem: Problem) -> list[str]:
     return [name for name, holds in found.items() if holds]
 
 
+def is_stem(problem: Problem) -> bool:
+    """Say whether the layer is a usual first one, on colour images. It is narrow, but most networks have one."""
+    p = problem
+    if (p.rank, p.in_channels, p.groups, p.per, p.dtype) != (2, 3, 1, "filter", torch.float32):
+        return False
+    usual_filters = p.out_channels % 8 == 0 and p.out_channels >= 16 and max(p.kernel_size) <= 7
+    return usual_filters and set(oddities(p)) <= {"narrow", "ragged", "long stride"}
+
+
 def traits(problem: Problem, needs: Needs) -> list[str]:
     """Name what has a bearing on how far the estimates for this call can be trusted, the broadest first."""
     p, odd = problem, oddities(problem)
@@ -125,6 +134,8 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
     }
     names = [onednn.kind(p), *(name for name, holds in found.items() if holds)]
     call = "step" if any(needs) else "forward pass"
+    if is_stem(p):
+        return [f"stem {call}", *(f"stem {call}, {name}" for name in names)]
     if odd:
         return [f"odd, {name}" for name in (call, *names, algorithm)] + [f"{algorithm}, {name}" for name in odd]
     # Memory bounds small kernels and arithmetic large ones, so a trait may bear on the one and not on the other.

@@ -80,6 +80,19 @@ def test_the_kernels_evaluate_convnexts_layers(channels, size):
 
 @on_x86
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize(("channels", "size"), [(240, 28), (480, 14), (672, 14), (1152, 7)])
+def test_the_kernels_evaluate_efficientnets_5x5_layers(channels, size, layout):
+    case = Case(16, channels, channels, size, kernel=5, padding=2, groups=channels, layout=layout)
+    assert cpu.pays(problem_of(case)._replace(whole=True), FORWARD_ONLY)
+
+
+@on_x86
+def test_the_kernels_train_resnets_first_layer():
+    assert cpu.pays(problem_of(Case(16, 3, 64, 224, kernel=7, padding=3, stride=2)), STEP)
+
+
+@on_x86
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 def test_a_strided_layer_trains_on_the_kernels_which_skip_its_dead_taps(layout):
     assert cpu.pays(problem_of(LAYER.but(channels=256, filters=256, stride=2, layout=layout)), STEP)
 
