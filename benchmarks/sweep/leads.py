@@ -1,7 +1,8 @@
 """Fits the lead that our estimate needs over `masked`'s, from whole calls on layers where the two are close."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -78,18 +79,20 @@ def fit_leads(races: Sequence[Race]) -> tuple[dict[str, float], dict[str, list[f
         torch.full(size, start, dtype=torch.float64, requires_grad=True)
         for size, start in (((len(names),), 0), ((2, 2), math.log(1e4)), ((), 2))
     ]
-    optimiser = torch.optim.LBFGS(unknowns, max_iter=500, line_search_fn="strong_wolfe")
 
-    def loss() -> Tensor:
-        optimiser.zero_grad()
+    def loss(cost: Callable[[Tensor], Tensor]) -> Tensor:
+        leads.grad = overheads.grad = slope.grad = None
         ours, masked = (estimates + overheads.exp()[training]).log().unbind(1)
         margins = (masked - ours - has @ leads) * slope.exp() * advantage.sign()
         doubts = PULL * (leads[pulled].square().sum() + (overheads - math.log(1e4)).square().sum())
-        total = doubts + (advantage.abs() * F.softplus(-margins)).sum()
+        total = doubts + (advantage.abs() * cost(-margins)).sum()
         total.backward()
         return total
 
-    optimiser.step(loss)
+    # The logistic loss finds the right region, but one slow layer that no lead avoids raises them all. A bounded cost
+    # then undoes that; by itself it ends in poor local minima.
+    for cost, free in ((F.softplus, unknowns), (lambda error: 2 * error.sigmoid(), [leads])):
+        torch.optim.LBFGS(free, max_iter=500, line_search_fn="strong_wolfe").step(functools.partial(loss, cost))
     nanoseconds = overheads.exp().round(decimals=-2).T.tolist()
     return (
         {name: lead for name, lead in zip(names, leads.exp().round(decimals=2).tolist(), strict=True) if lead != 1},
