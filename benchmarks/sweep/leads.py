@@ -58,7 +58,7 @@ def is_close(shape: Shape) -> bool:
 
 def race_of(shape: Shape, seconds: dict[str, float]) -> Race:
     p = shape.problem()
-    importance = ODD_GAIN if rule.oddities(p) and not rule.is_stem(p) else USUAL_GAIN
+    importance = ODD_GAIN if rule.oddities(p) and not rule.is_image_stem(p) else USUAL_GAIN
     baseline = seconds["baseline"]
     masked = baseline + MASKED_HOST_SECONDS * (shape.training and shape.rate is not None)
     advantage = worth(seconds["cpu"], baseline, importance) - worth(masked, baseline, importance)

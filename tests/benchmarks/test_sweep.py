@@ -92,7 +92,7 @@ def private_table():
 def test_a_networks_layers_come_in_both_layouts_for_training_and_evaluation():
     with mock.patch.multiple(networks, MODELS=("resnet10t",), IMAGE_SIZES=(64,)):
         found = list(networks.network_shapes(0))
-    stems = [shape for shape in found if rule.is_stem(shape.problem())]
+    stems = [shape for shape in found if rule.is_image_stem(shape.problem())]
     assert {(shape.filters, shape.size, shape.stride) for shape in stems} == {(24, (64, 64), 2)}
     assert len({(shape.channels_last, shape.training) for shape in stems}) == 4
     assert {shape.kernel for shape in found} == {(3, 3)}

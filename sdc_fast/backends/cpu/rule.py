@@ -110,7 +110,7 @@ def oddities(problem: Problem) -> list[str]:
     return [name for name, holds in found.items() if holds]
 
 
-def is_stem(problem: Problem) -> bool:
+def is_image_stem(problem: Problem) -> bool:
     """Say whether the layer is a usual first one, on colour images. It is narrow, but most networks have one."""
     p = problem
     if (p.rank, p.in_channels, p.groups, p.per, p.dtype) != (2, 3, 1, "filter", torch.float32):
@@ -134,7 +134,7 @@ def traits(problem: Problem, needs: Needs) -> list[str]:
     }
     names = [onednn.kind(p), *(name for name, holds in found.items() if holds)]
     call = "step" if any(needs) else "forward pass"
-    if is_stem(p):
+    if is_image_stem(p):
         return [f"stem {call}", *(f"stem {call}, {name}" for name in names)]
     if odd:
         return [f"odd, {name}" for name in (call, *names, algorithm)] + [f"{algorithm}, {name}" for name in odd]

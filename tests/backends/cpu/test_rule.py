@@ -72,17 +72,13 @@ def test_special_layers_train_on_the_algorithm_made_for_them(case, algorithm):
 
 
 @on_x86
-@pytest.mark.parametrize(("channels", "size"), [(96, 56), (192, 28), (384, 14), (768, 7)])
-def test_the_kernels_evaluate_convnexts_layers(channels, size):
-    case = Case(16, channels, channels, size, kernel=7, padding=3, groups=channels, layout="channels_last")
-    assert cpu.pays(problem_of(case)._replace(whole=True), FORWARD_ONLY)
-
-
-@on_x86
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-@pytest.mark.parametrize(("channels", "size"), [(240, 28), (480, 14), (672, 14), (1152, 7)])
-def test_the_kernels_evaluate_efficientnets_5x5_layers(channels, size, layout):
-    case = Case(16, channels, channels, size, kernel=5, padding=2, groups=channels, layout=layout)
+@pytest.mark.parametrize(
+    ("channels", "size", "kernel"),
+    [(96, 56, 7), (192, 28, 7), (384, 14, 7), (768, 7, 7), (240, 28, 5), (480, 14, 5), (672, 14, 5), (1152, 7, 5)],
+)
+def test_the_kernels_evaluate_convnexts_7x7_and_efficientnets_5x5_layers(channels, size, kernel, layout):
+    case = Case(16, channels, channels, size, kernel=kernel, padding=kernel // 2, groups=channels, layout=layout)
     assert cpu.pays(problem_of(case)._replace(whole=True), FORWARD_ONLY)
 
 
